@@ -1,0 +1,1 @@
+//! Finds and authenticates the ranks of a Weftlink job.

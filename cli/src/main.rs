@@ -1,0 +1,3 @@
+//! The `weftlink` command.
+
+fn main() {}

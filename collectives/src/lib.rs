@@ -1,0 +1,1 @@
+//! Weftlink's collective plans, their executor and the reduction kernels.

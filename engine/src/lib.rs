@@ -1,0 +1,1 @@
+//! Weftlink's protocols: matching, rendezvous, flow control and windows.

@@ -1,0 +1,1 @@
+//! Weftlink's C API.

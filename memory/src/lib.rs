@@ -1,0 +1,1 @@
+//! Weftlink's allocator of memory that peers can map.

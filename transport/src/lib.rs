@@ -1,0 +1,24 @@
+//! The [`Transport`] trait: what a fabric does, and no more.
+//!
+//! A backend implements [`Backend`] and [`Transport`] and passes the conformance suite. The engine
+//! supplies everything else: order, matching, flow control, authentication, and one-sided
+//! operations where the fabric has none.
+
+mod attributes;
+mod backend;
+mod error;
+#[doc(hidden)]
+pub mod fence;
+mod memory;
+pub mod settings;
+mod transport;
+
+pub use attributes::{Attributes, Capabilities, CostLine};
+pub use backend::{Backend, Device, Options};
+pub use error::{Error, ErrorKind, Result};
+pub use memory::{
+    Access, Atomic, Key, Local, MAX_KEY_BYTES, Memory, MemoryKind, RegionId, Remote, RemoteId,
+};
+pub use transport::{
+    Event, HEADER_BYTES, Header, LinkId, MAX_ADDRESS_BYTES, Post, SendOptions, Token, Transport,
+};
