@@ -57,6 +57,16 @@ impl Job {
         let secret = secret.map_or_else(Secret::random, Ok)?;
         Ok(Self { rank: rank.unwrap_or(0), size: size.unwrap_or(1), root, secret })
     }
+
+    /// Where the ranks meet, or `None` for a job of one. Checks the fields, which anyone can set.
+    pub(crate) fn meeting_place(&self) -> Result<Option<&str>, Error> {
+        check_values(Some(self.rank), Some(self.size), self.root.as_deref())?;
+        match &self.root {
+            _ if self.size == 1 => Ok(None),
+            Some(root) => Ok(Some(root)),
+            None => Err(Error::Incomplete { missing: vec![ROOT] }),
+        }
+    }
 }
 
 /// Whether something started this process as a rank, so that it should join that job.
@@ -65,7 +75,7 @@ pub fn under_launcher(settings: &Settings) -> bool {
 }
 
 /// Checks the values that are given, against each other too.
-pub(crate) fn check_values(
+fn check_values(
     rank: Option<usize>,
     size: Option<usize>,
     root: Option<&str>,
