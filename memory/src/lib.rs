@@ -1,1 +1,7 @@
-//! Weftlink's allocator of memory that peers can map.
+//! An allocator whose memory the other processes of a host can map.
+
+mod allocation;
+mod buffer;
+
+pub use allocation::{Allocation, kind_of};
+pub use buffer::SharedBuffer;

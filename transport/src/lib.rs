@@ -6,6 +6,8 @@
 
 mod attributes;
 mod backend;
+#[doc(hidden)]
+pub mod copy;
 mod error;
 #[doc(hidden)]
 pub mod fence;

@@ -1,0 +1,186 @@
+//! Every allocation is a mapping of its own part of one sparse memfd.
+//!
+//! One file means one descriptor, however many allocations there are, and a memfd has no name to
+//! leave behind. No part of the file is ever used twice, so a peer that still writes through an
+//! old mapping cannot reach anything that is alive.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{NonNull, null_mut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::{Pid, Resource, getpid, getrlimit};
+use weftlink_transport::{Error, ErrorKind, MemoryKind, Result};
+
+struct Arena {
+    /// A forked child must not allocate from its parent's file, nor free what is in it.
+    owner: Pid,
+    file: BorrowedFd<'static>,
+    file_len: u64,
+    /// The part of the file behind each live allocation, by address.
+    live: BTreeMap<usize, Range<u64>>,
+}
+
+impl Arena {
+    fn new() -> Result<Self> {
+        let create = || {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = rustix::fs::memfd_create("weftlink-memory", flags)?;
+            // A file that shrank would give a peer SIGBUS.
+            rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK).map(|()| file)
+        };
+        let file = create().map_err(|cause| Error::system("create shared memory", cause))?;
+        let file: &'static OwnedFd = Box::leak(Box::new(file));
+        Ok(Self { owner: getpid(), file: file.as_fd(), file_len: 0, live: BTreeMap::new() })
+    }
+}
+
+fn arena() -> MutexGuard<'static, Option<Arena>> {
+    static ARENA: Mutex<Option<Arena>> = Mutex::new(None);
+    ARENA.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Zeroed, page-aligned bytes that peers can map. It hands out no reference to them.
+#[derive(Debug)]
+pub struct Allocation {
+    address: NonNull<u8>,
+    mapped_len: usize,
+}
+
+// SAFETY: it owns its mapping, which belongs to no thread.
+unsafe impl Send for Allocation {}
+// SAFETY: a shared reference gives only the address.
+unsafe impl Sync for Allocation {}
+
+impl Allocation {
+    /// Allocates at least `len` bytes.
+    ///
+    /// # Errors
+    /// If that is more than the host has, or the system refuses.
+    pub fn new(len: usize) -> Result<Self> {
+        let refuse = |reason: &str| {
+            Error::new(ErrorKind::Exhausted, format_args!("cannot allocate {len} bytes: {reason}"))
+        };
+        // The kernel would agree to any size, and kill the process when it used the pages.
+        let host = rustix::system::sysinfo();
+        if len as u128 > (u128::from(host.totalram + host.totalswap)) * u128::from(host.mem_unit) {
+            return Err(refuse("that is more memory than this host has"));
+        }
+        let mapped_len = len.max(1).next_multiple_of(rustix::param::page_size());
+
+        let mut arena = arena();
+        let arena = match &mut *arena {
+            Some(arena) if arena.owner == getpid() => arena,
+            slot => slot.insert(Arena::new()?),
+        };
+        let part = arena.file_len..arena.file_len + mapped_len as u64;
+        // Passing this limit would raise SIGXFSZ.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| part.end > limit) {
+            return Err(refuse("shared memory counts as a file; raise `ulimit -f`"));
+        }
+        let failed = |cause| Error::system(format_args!("allocate {len} bytes"), cause);
+        rustix::fs::ftruncate(arena.file, part.end).map_err(failed)?;
+        arena.file_len = part.end;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let address = unsafe {
+            rustix::mm::mmap(
+                null_mut(),
+                mapped_len,
+                protection,
+                MapFlags::SHARED,
+                arena.file,
+                part.start,
+            )
+        };
+        let address = NonNull::new(address.map_err(failed)?.cast()).expect("mmap gives no null");
+        arena.live.insert(address.addr().get(), part);
+        Ok(Self { address, mapped_len })
+    }
+
+    /// Its first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.address.as_ptr()
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Some(arena) = arena().as_mut().filter(|arena| arena.owner == getpid())
+            && let Some(part) = arena.live.remove(&self.address.addr().get())
+        {
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            // If this fails, the pages merely stay until the process ends.
+            let _ = rustix::fs::fallocate(arena.file, punch, part.start, part.end - part.start);
+        }
+        // SAFETY: this is the mapping that `new` made, and its owner is gone.
+        let _ = unsafe { rustix::mm::munmap(self.as_ptr().cast(), self.mapped_len) };
+    }
+}
+
+/// Says whether a range of host memory lies within one [`Allocation`], and where.
+pub fn kind_of(address: *const u8, len: usize) -> MemoryKind<'static> {
+    let find = |arena: &Arena| {
+        let (start, part) = arena.live.range(..=address.addr()).next_back()?;
+        let offset = part.start.checked_add((address.addr() - start) as u64)?;
+        (offset.checked_add(len as u64)? <= part.end).then(|| MemoryKind::Shared {
+            file: arena.file,
+            offset,
+            allocation: part.clone(),
+        })
+    };
+    arena().as_ref().and_then(find).unwrap_or(MemoryKind::Host)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn place(
+        allocation: &Allocation,
+        skip: usize,
+        len: usize,
+    ) -> Option<(BorrowedFd<'static>, u64)> {
+        match kind_of(allocation.as_ptr().wrapping_add(skip), len) {
+            MemoryKind::Shared { file, offset, .. } => Some((file, offset)),
+            _ => None,
+        }
+    }
+
+    #[test]
+    fn the_file_shows_what_the_owner_wrote_until_it_is_freed() {
+        let allocation = Allocation::new(10_000).unwrap();
+        // SAFETY: within the allocation.
+        unsafe { allocation.as_ptr().add(9_000).write(42) };
+        let (file, offset) = place(&allocation, 9_000, 1).unwrap();
+        let mut byte = [0];
+        rustix::io::pread(file, &mut byte, offset).unwrap();
+        assert_eq!(byte, [42]);
+
+        drop(allocation);
+        rustix::io::pread(file, &mut byte, offset).unwrap();
+        assert_eq!(byte, [0]);
+        let next = Allocation::new(10_000).unwrap();
+        assert!(place(&next, 0, 1).unwrap().1 > offset, "a freed part was used again");
+    }
+
+    #[test]
+    fn other_memory_is_not_taken_for_shared() {
+        let allocation = Allocation::new(1).unwrap();
+        assert!(place(&allocation, 0, allocation.mapped_len).is_some());
+        assert!(place(&allocation, 1, allocation.mapped_len).is_none());
+        assert!(matches!(kind_of([0; 8].as_ptr(), 8), MemoryKind::Host));
+    }
+
+    #[test]
+    fn more_than_the_host_has_is_refused() {
+        for len in [1 << 46, usize::MAX] {
+            let error = Allocation::new(len).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Exhausted);
+            assert!(error.to_string().contains(&len.to_string()));
+        }
+    }
+}

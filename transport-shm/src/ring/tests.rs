@@ -1,0 +1,123 @@
+use super::*;
+
+impl Ring {
+    #[cfg(loom)]
+    pub(crate) fn boxed() -> Box<Self> {
+        let slots = Default::default();
+        Box::new(Self { consumed: Padded::default(), slots, data: Bytes::default() })
+    }
+
+    #[cfg(not(loom))]
+    pub(crate) fn boxed() -> Box<Self> {
+        // SAFETY: all zeros is an empty ring.
+        unsafe { Box::new_zeroed().assume_init() }
+    }
+}
+
+fn payload(number: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index * 7 + number) as u8).collect()
+}
+
+/// Pushes message `number`, if there is room.
+pub(crate) fn try_push(producer: &mut Producer, ring: &Ring, number: usize, len: usize) -> bool {
+    let header = [number as u8; HEADER_BYTES];
+    // SAFETY: each test has one producer, and keeps to the limit.
+    unsafe { producer.push(ring, RecordKind::Message, &header, &payload(number, len)) }
+}
+
+/// Checks and releases message `number`, if it is there.
+pub(crate) fn try_pop(consumer: &mut Consumer, ring: &Ring, number: usize, len: usize) -> bool {
+    let Some(arrival) = consumer.peek(ring) else { return false };
+    // SAFETY: just peeked, and not used after the release.
+    let (header, bytes) = unsafe { consumer.take(ring, arrival) };
+    assert_eq!(header, &[number as u8; HEADER_BYTES]);
+    assert!(bytes == payload(number, len), "message {number} of {len} bytes changed");
+    consumer.release(ring);
+    true
+}
+
+#[cfg(not(loom))]
+mod real {
+    use super::*;
+
+    #[test]
+    fn a_small_message_fills_one_cache_line() {
+        assert_eq!(size_of::<Slot>(), 128);
+        assert_eq!(std::mem::offset_of!(Slot, body) + HEADER_BYTES + 32, 64);
+        assert_eq!(std::mem::offset_of!(Ring, slots), 128);
+        assert_eq!(std::mem::offset_of!(Ring, data), 128 + 256 * 128);
+    }
+
+    #[test]
+    fn a_full_ring_refuses_until_something_is_released() {
+        for (len, capacity) in [(8, 256), (MAX_PAYLOAD, DATA_BYTES as usize / MAX_PAYLOAD)] {
+            let (ring, mut producer) = (Ring::boxed(), Producer::default());
+            let pushed = (0..).take_while(|&number| try_push(&mut producer, &ring, number, len));
+            assert_eq!(pushed.count(), capacity);
+            assert!(!producer.gained_room(&ring));
+            assert!(try_pop(&mut Consumer::default(), &ring, 0, len));
+            assert!(producer.gained_room(&ring));
+            assert!(try_push(&mut producer, &ring, capacity, len));
+        }
+    }
+
+    #[test]
+    fn messages_cross_threads_whole_while_the_counters_wrap() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let lens: Vec<usize> = (0..20_000)
+            .map(|_| match random.u8(..50) {
+                0 => random.usize(MAX_PAYLOAD - 70..=MAX_PAYLOAD),
+                1..5 => random.usize(..5000),
+                _ => random.usize(..=INLINE_PAYLOAD + 2),
+            })
+            .collect();
+        let ring = Ring::boxed();
+        let start =
+            Position { slots: 0u32.wrapping_sub(9 * SLOTS), bytes: 0u32.wrapping_sub(1 << 20) };
+        start.store(&ring.consumed.0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut producer = Producer { produced: start, known_consumed: start };
+                for (number, &len) in lens.iter().enumerate() {
+                    while !try_push(&mut producer, &ring, number, len) {
+                        std::thread::yield_now();
+                    }
+                }
+            });
+            let mut consumer = Consumer { taken: start };
+            for (number, &len) in lens.iter().enumerate() {
+                while !try_pop(&mut consumer, &ring, number, len) {
+                    std::thread::yield_now();
+                }
+            }
+            assert!(consumer.peek(&ring).is_none());
+        });
+    }
+}
+
+#[cfg(loom)]
+#[test]
+fn loom_slots_and_bytes_are_reused_without_a_race() {
+    // Each list laps the slots; the second also wraps the bytes, skipping their end.
+    for lens in [[8, 0, 96, 8], [192, 256, 200, 8]] {
+        loom::model(move || {
+            let ring: std::sync::Arc<Ring> = Ring::boxed().into();
+            let producer_ring = ring.clone();
+            let producing = loom::thread::spawn(move || {
+                let mut producer = Producer::default();
+                for (number, len) in lens.into_iter().enumerate() {
+                    while !try_push(&mut producer, &producer_ring, number, len) {
+                        loom::thread::yield_now();
+                    }
+                }
+            });
+            let mut consumer = Consumer::default();
+            for (number, len) in lens.into_iter().enumerate() {
+                while !try_pop(&mut consumer, &ring, number, len) {
+                    loom::thread::yield_now();
+                }
+            }
+            producing.join().unwrap();
+        });
+    }
+}

@@ -1,0 +1,42 @@
+//! The copy that every message takes.
+
+/// Copies `len` bytes, without the call to `memcpy` where that would cost more than the copy.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub unsafe fn bytes(source: *const u8, target: *mut u8, len: usize) {
+    /// Copies `N..=2 * N` bytes as two pieces that may overlap.
+    #[inline(always)]
+    unsafe fn ends<const N: usize>(source: *const u8, target: *mut u8, len: usize) {
+        // SAFETY: both pieces lie within `len`.
+        unsafe {
+            target.copy_from_nonoverlapping(source, N);
+            target.add(len - N).copy_from_nonoverlapping(source.add(len - N), N);
+        }
+    }
+    // SAFETY: the caller's promise, and each arm's length suits its `N`.
+    unsafe {
+        match len {
+            0 => {}
+            4..8 => ends::<4>(source, target, len),
+            8..=16 => ends::<8>(source, target, len),
+            17..=32 => ends::<16>(source, target, len),
+            _ => target.copy_from_nonoverlapping(source, len),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_length_is_copied_exactly() {
+        let source: Vec<u8> = (0..9000).map(|index| (index % 250 + 1) as u8).collect();
+        for len in (0..200).chain([1023, 1024, 4097, 8999]) {
+            let mut target = vec![0; len + 2];
+            // SAFETY: both hold `len` bytes from there.
+            unsafe { super::bytes(source[1..].as_ptr(), target[1..].as_mut_ptr(), len) };
+            assert_eq!(target, [&[0], &source[1..=len], &[0]].concat());
+        }
+    }
+}
