@@ -8,6 +8,8 @@ mod attributes;
 mod backend;
 #[doc(hidden)]
 pub mod copy;
+#[cfg(feature = "conformance")]
+pub mod chaos;
 mod error;
 #[doc(hidden)]
 pub mod fence;
