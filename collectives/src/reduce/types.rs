@@ -1,0 +1,113 @@
+//! What can be reduced, and how.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// How a reduction combines two elements.
+///
+/// Every operation is commutative to the bit, and gives the same bits on every CPU:
+///
+/// - Integers wrap on overflow and never saturate. Unsigned ones compare as unsigned.
+/// - Each floating-point sum or product is rounded to the element's own type, to nearest with
+///   ties to even. Overflow gives an infinity. Subnormals are kept, in `f16` and `bf16` too,
+///   unless the program has itself put the CPU in a flush-to-zero mode.
+/// - [`Min`](Self::Min) and [`Max`](Self::Max) give NaN if either element is NaN, and order −0
+///   below +0, as IEEE 754's `minimum` and `maximum` do and [`f32::min`] does not.
+/// - A NaN that results is always the positive quiet one with no payload.
+///
+/// Floating-point sums and products are not associative, so a reduction over more than two ranks
+/// also depends on the order in which its algorithm combines them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// Addition.
+    Sum,
+    /// Multiplication.
+    Product,
+    /// The lesser.
+    Min,
+    /// The greater.
+    Max,
+    /// Bitwise and, for integers only.
+    BitAnd,
+    /// Bitwise or, for integers only.
+    BitOr,
+    /// Bitwise exclusive or, for integers only.
+    BitXor,
+}
+
+impl Op {
+    /// Every operation, each at the index that `as usize` gives it.
+    pub const ALL: &[Self] =
+        &[Self::Sum, Self::Product, Self::Min, Self::Max, Self::BitAnd, Self::BitOr, Self::BitXor];
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Sum => "sum",
+            Self::Product => "product",
+            Self::Min => "min",
+            Self::Max => "max",
+            Self::BitAnd => "bitand",
+            Self::BitOr => "bitor",
+            Self::BitXor => "bitxor",
+        })
+    }
+}
+
+/// A Rust type that reductions work on.
+pub trait Element: bytemuck::Pod + Send + Sync + Sealed {
+    /// Its name at run time.
+    const TYPE: DataType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+use sealed::Sealed;
+
+macro_rules! data_types {
+    ($($variant:ident = $element:ident),*) => {
+        /// An [`Element`] type, named at run time.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum DataType {
+            $(#[doc = concat!("`", stringify!($element), "`.")] $variant,)*
+        }
+
+        impl DataType {
+            /// Every type, each at the index that `as usize` gives it.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The bytes in one element.
+            pub const fn size(self) -> usize {
+                match self {
+                    $(Self::$variant => size_of::<$element>(),)*
+                }
+            }
+        }
+
+        impl fmt::Display for DataType {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.pad(match self {
+                    $(Self::$variant => stringify!($element),)*
+                })
+            }
+        }
+
+        $(
+            impl Sealed for $element {}
+
+            impl Element for $element {
+                const TYPE: DataType = DataType::$variant;
+            }
+        )*
+    };
+}
+
+data_types! {
+    I8 = i8, U8 = u8, I16 = i16, U16 = u16, I32 = i32, U32 = u32, I64 = i64, U64 = u64,
+    F16 = f16, Bf16 = bf16, F32 = f32, F64 = f64
+}
