@@ -1,0 +1,38 @@
+//! `weftlink run`.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use crate::launch::{Launch, launch, parse_ranks};
+
+#[derive(clap::Args)]
+pub(crate) struct Run {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
+    #[arg(allow_negative_numbers = true)]
+    ranks: usize,
+
+    /// Use this backend alone
+    #[arg(long, value_name = "NAME", value_parser = crate::parse_backend)]
+    backend: Option<String>,
+
+    /// Let every rank run on any core, even when there are enough to give each its own
+    #[arg(long)]
+    no_bind: bool,
+
+    /// The program and its arguments. Only rank 0 gets standard input
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub(crate) fn execute(mut self) -> ExitCode {
+        launch(&Launch {
+            ranks: self.ranks,
+            backend: self.backend,
+            bind: !self.no_bind,
+            program: self.command.remove(0),
+            arguments: self.command,
+        })
+    }
+}
