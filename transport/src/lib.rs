@@ -10,6 +10,8 @@ mod backend;
 pub mod copy;
 #[cfg(feature = "conformance")]
 pub mod chaos;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod error;
 #[doc(hidden)]
 pub mod fence;
