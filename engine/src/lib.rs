@@ -1,1 +1,28 @@
-//! Weftlink's protocols: matching, rendezvous, flow control and windows.
+//! Weftlink's protocols, written once for every backend.
+//!
+//! An [`Endpoint`] is the state machine: it knows peers and not ranks, takes raw pointers, never
+//! blocks and takes no lock. A [`SharedEndpoint`] adds the lock and the waiting. A [`Channel`]
+//! numbers some of its peers, and offers the calls that are sound from safe Rust.
+
+mod address;
+mod channel;
+mod domain;
+mod endpoint;
+mod error;
+mod request;
+mod scope;
+mod selector;
+mod shared;
+mod window;
+mod wire;
+
+pub use address::Address;
+pub use channel::{Channel, Status};
+pub use domain::Domain;
+pub use endpoint::{Combine, Config, Endpoint, Envelope, Outcome, PeerId, Selector, Sink, Ticket};
+pub use error::{Error, PeerName, Result};
+pub use request::{Completion, OwnedBuffer, Request};
+pub use scope::{Scope, ScopedReceive, ScopedRequest};
+pub use selector::{Any, Source, Tag};
+pub use shared::SharedEndpoint;
+pub use window::{Window, WindowBuilder};

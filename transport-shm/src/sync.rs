@@ -7,25 +7,7 @@ pub(crate) use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 #[cfg(not(loom))]
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
-#[cfg(not(loom))]
 pub(crate) use weftlink_transport::fence as asymmetric;
-
-/// What the kernel promises of the pair: together they act as two ordinary fences.
-#[cfg(loom)]
-pub(crate) mod asymmetric {
-    pub(crate) fn available() -> bool {
-        true
-    }
-
-    pub(crate) fn light() {
-        super::fence(std::sync::atomic::Ordering::SeqCst);
-    }
-
-    pub(crate) fn heavy() -> bool {
-        light();
-        true
-    }
-}
 
 /// Keeps a value off the cache lines of its neighbours, which some CPUs fetch in pairs.
 #[derive(Default)]

@@ -8,7 +8,8 @@ bitflags::bitflags! {
         /// Importing a key to [shared](crate::MemoryKind::Shared) memory gives a pointer to it.
         const MAP = 1 << 1;
         /// Once [`deregister`](crate::Transport::deregister) returns, no peer's operation changes
-        /// the region, and none that could have read later contents succeeds.
+        /// the region, and none that could have read later contents succeeds. Writes to
+        /// [shared](crate::MemoryKind::Shared) memory that are under way are the exception.
         const REVOKE = 1 << 2;
         /// Once [`disconnect`](crate::Transport::disconnect) returns, the same holds for all that
         /// comes over that link, and no local buffer of an operation on it is touched.

@@ -5,7 +5,7 @@
 //! makes that so by interrupting the cores that run registered processes (`membarrier(2)`).
 
 use std::sync::OnceLock;
-use std::sync::atomic::{Ordering, compiler_fence};
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
@@ -19,11 +19,16 @@ pub fn available() -> bool {
 /// The frequent side. It costs no instruction.
 #[inline(always)]
 pub fn light() {
-    compiler_fence(Ordering::SeqCst);
+    #[cfg(not(loom))]
+    std::sync::atomic::compiler_fence(SeqCst);
+    // Loom checks the protocols against what the kernel promises of the pair.
+    #[cfg(loom)]
+    loom::sync::atomic::fence(SeqCst);
 }
 
 /// The rare side. It costs microseconds, and returns false if the kernel refused.
 #[must_use]
 pub fn heavy() -> bool {
-    membarrier(MembarrierCommand::GlobalExpedited).is_ok()
+    light();
+    cfg!(loom) || membarrier(MembarrierCommand::GlobalExpedited).is_ok()
 }

@@ -6,12 +6,12 @@
 
 mod attributes;
 mod backend;
-#[doc(hidden)]
-pub mod copy;
 #[cfg(feature = "conformance")]
 pub mod chaos;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+#[doc(hidden)]
+pub mod copy;
 mod error;
 #[doc(hidden)]
 pub mod fence;

@@ -96,7 +96,10 @@ pub enum Event<'a> {
 
 /// One endpoint on one fabric.
 ///
-/// Delivery is reliable: a message arrives once and whole, or its link closes. No call blocks.
+/// Delivery is reliable: a message arrives once and whole, or its link closes. Where messages are
+/// not [`ORDERED`](crate::Capabilities::ORDERED), less than 64 MiB overtake any one. Payloads and
+/// transfers may be empty. No call blocks.
+///
 /// A post on a link that has ended may fail or be [`Busy`](Post::Busy) until
 /// [`Event::Closed`] has been polled, and fails after that; it may also be accepted and lost.
 /// An operation may need the *target* to poll.
@@ -106,7 +109,8 @@ pub enum Event<'a> {
 /// - The transport touches only its own memory, registered regions as their [`Access`] allows,
 ///   and the [`Local`] buffers of unfinished posts, whatever a peer sends.
 /// - A capability that it claims holds.
-/// - Once it has been dropped, nothing touches any region or buffer.
+/// - Once it has been dropped, nothing touches any region or buffer, except through a peer's
+///   mapping of [shared](MemoryKind::Shared) memory.
 /// - No method unwinds because of what a peer sent.
 pub unsafe trait Transport: Send {
     /// Its capabilities, limits and costs.
@@ -126,12 +130,14 @@ pub unsafe trait Transport: Send {
     /// A malformed address, a lack of resources, or a refusal that is known at once.
     fn connect(&mut self, address: &[u8]) -> Result<LinkId>;
 
-    /// Whether every message sent on the link would still arrive if it were disconnected now.
-    /// Polling makes that so, as long as the peer polls too. It is true of a link that has ended.
+    /// Whether every message and write of the link would still arrive if it were disconnected now.
+    /// Polling makes that so, as long as the peer polls too, but no event says when. It is true of
+    /// a link that has ended.
     fn is_drained(&mut self, link: LinkId) -> bool;
 
     /// Ends a link at once and frees its id; the peer sees [`Event::Closed`]. No later event
-    /// names the link, but its pending posts still complete. Its imports must still be released.
+    /// names the link, but its pending posts still complete. Its imports must still be released;
+    /// with [`ABORT`](crate::Capabilities::ABORT) that need not wait for those completions.
     fn disconnect(&mut self, link: LinkId);
 
     /// Sends a message. Both slices are free again when this returns.

@@ -1,0 +1,66 @@
+use std::sync::Arc;
+
+use weftlink_bootstrap::Secret;
+use weftlink_transport::{Backend, Options};
+
+use crate::{Endpoint, Error, Result};
+
+/// The backends that a process uses, and the secret that its peers must know.
+#[derive(Clone)]
+pub struct Domain {
+    backends: Vec<Arc<dyn Backend>>,
+    /// The user named them, so none may be left out.
+    chosen_by_name: bool,
+    secret: Secret,
+}
+
+impl Domain {
+    /// Uses those of `known` that `names` lists, separated by commas. With no names, it uses all
+    /// that work here.
+    ///
+    /// # Errors
+    /// [`Error::UnknownBackend`].
+    pub fn new(known: &[Arc<dyn Backend>], names: Option<&str>, secret: Secret) -> Result<Self> {
+        let backends = Self::choose(known, names)?;
+        Ok(Self { backends, chosen_by_name: names.is_some(), secret })
+    }
+
+    /// The backends that [`new`](Self::new) would use.
+    ///
+    /// # Errors
+    /// [`Error::UnknownBackend`].
+    pub fn choose(
+        known: &[Arc<dyn Backend>],
+        names: Option<&str>,
+    ) -> Result<Vec<Arc<dyn Backend>>> {
+        let Some(names) = names else { return Ok(known.to_vec()) };
+        let is = |backend: &Arc<dyn Backend>, name: &str| backend.name().eq_ignore_ascii_case(name);
+        let names = names.split(',').map(str::trim);
+        if let Some(name) = names.clone().find(|name| !known.iter().any(|b| is(b, name))) {
+            let known = known.iter().map(|backend| backend.name().to_owned()).collect();
+            return Err(Error::UnknownBackend { name: name.to_owned(), known });
+        }
+        Ok(known.iter().filter(|b| names.clone().any(|name| is(b, name))).cloned().collect())
+    }
+
+    /// Opens an endpoint on its backends.
+    ///
+    /// # Errors
+    /// [`Error::BackendUnavailable`] for a backend that was named, or if none works.
+    pub fn open(&self, options: &Options) -> Result<Endpoint> {
+        let (mut transports, mut left_out) = (Vec::new(), None);
+        for backend in &self.backends {
+            let name = backend.name().to_owned();
+            match backend.open(options) {
+                Ok(transport) => transports.push((name, transport)),
+                Err(cause) => {
+                    left_out.get_or_insert(Error::BackendUnavailable { name, cause });
+                }
+            }
+        }
+        match left_out {
+            Some(error) if self.chosen_by_name || transports.is_empty() => Err(error),
+            _ => Endpoint::new(transports, self.secret.clone()),
+        }
+    }
+}

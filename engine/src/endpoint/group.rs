@@ -1,0 +1,100 @@
+//! The peers that an any-source receive depends on.
+//!
+//! Such a receive fails when a member of its context crashes, or when all the others have left. A
+//! death is seen only over a link, so one that has waited for a while connects to every member.
+
+use std::sync::Arc;
+
+use slotmap::SecondaryMap;
+
+use super::peer::State;
+use super::{Core, Endpoint, PeerId};
+use crate::{Error, Result};
+
+/// Numbered peers, one of which may be the endpoint itself.
+pub(crate) struct Members {
+    pub(crate) peers: Vec<PeerId>,
+    pub(crate) ranks: SecondaryMap<PeerId, usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Groups {
+    by_context: Vec<(u32, Arc<Members>)>,
+    crashed: Vec<PeerId>,
+    /// Receives up to this place in the order of posting were there at the last watch.
+    watched_order: u64,
+}
+
+impl Groups {
+    fn members(&self, context: u32) -> Option<&Arc<Members>> {
+        self.by_context.iter().find(|(known, _)| *known == context).map(|(_, members)| members)
+    }
+}
+
+impl Core {
+    /// Fails if a member has crashed.
+    #[inline]
+    pub(super) fn check_group(&self, context: u32) -> Result<()> {
+        for &crashed in &self.groups.crashed {
+            if self
+                .groups
+                .members(context)
+                .is_some_and(|members| members.ranks.contains_key(crashed))
+                && let Some(peer) = self.peers.get(crashed)
+            {
+                peer.check()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_crash(&mut self, peer: PeerId) {
+        if self.groups.by_context.iter().any(|(_, members)| members.ranks.contains_key(peer)) {
+            self.groups.crashed.push(peer);
+        }
+        for id in self.matcher.posted_any.clone() {
+            if let Err(error) = self.check_group(self.ops.table[id].envelope.context) {
+                self.withdraw(id, error);
+            }
+        }
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn set_members(&mut self, context: u32, members: Arc<Members>) {
+        self.core.groups.by_context.retain(|(known, _)| *known != context);
+        self.core.groups.by_context.push((context, members));
+    }
+
+    /// Connects to every member, and fails if none is left that could send.
+    pub(crate) fn watch_group(&mut self, context: u32) -> Result<()> {
+        let Some(members) = self.core.groups.members(context).cloned() else { return Ok(()) };
+        members.peers.iter().for_each(|&peer| self.connect(peer));
+        let peers = members.peers.iter().filter_map(|&peer| self.core.peers.get(peer));
+        let mut others = peers.filter(|peer| peer.id != self.address.id());
+        if others.clone().any(|peer| peer.state != State::Gone) {
+            return Ok(());
+        }
+        others.next().map_or(Ok(()), |peer| peer.check()).map_err(|error| match error {
+            Error::PeerLost { peer, cause } if members.peers.len() > 2 => Error::PeerLost {
+                peer,
+                cause: format!("{cause}, and no other rank is left to send"),
+            },
+            error => error,
+        })
+    }
+
+    pub(super) fn watch_groups(&mut self) {
+        let seen =
+            std::mem::replace(&mut self.core.groups.watched_order, self.core.matcher.last_order);
+        let ops = self.core.matcher.posted_any.iter().map(|&id| (id, &self.core.ops.table[id]));
+        let old = ops.filter(|(_, op)| op.partner <= seen);
+        let mut stalled: Vec<_> = old.map(|(id, op)| (op.envelope.context, id)).collect();
+        stalled.sort_unstable();
+        for receives in stalled.chunk_by(|a, b| a.0 == b.0) {
+            if let Err(error) = self.watch_group(receives[0].0) {
+                receives.iter().for_each(|&(_, id)| self.core.withdraw(id, error.clone()));
+            }
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! A lane is one transport, with what the engine knows of its links.
+
+use weftlink_transport::{
+    Access, Attributes, Capabilities, Key, LinkId, Local, Memory, MemoryKind, RegionId, Transport,
+};
+
+use super::PeerId;
+use super::handshake::Handshake;
+use super::loopback::Loopback;
+use super::reorder::Reorder;
+
+/// The lane on which an endpoint talks to itself.
+pub(super) const LOOPBACK: usize = 0;
+
+/// How many idle polls a lane gets after its last use.
+const WARM_POLLS: u32 = 4096;
+
+pub(super) struct Lane {
+    pub(super) transport: Box<dyn Transport>,
+    /// `progress` polls the lane while this is above zero.
+    pub(super) warmth: u32,
+    /// What an idle poll takes from `warmth`: 0 for a lane that is always polled.
+    pub(super) cooling: u32,
+    pub(super) links: Vec<Link>,
+    pub(super) attributes: Attributes,
+    /// The payload of one fragment. No element of a reduction straddles two.
+    pub(super) fragment: usize,
+    /// How much of a message is sent without asking the receiver.
+    pub(super) eager_limit: usize,
+    pub(super) open_links: usize,
+    pub(super) name: String,
+}
+
+#[derive(Default)]
+pub(super) struct Link {
+    pub(super) user: LinkUser,
+    pub(super) reorder: Reorder,
+}
+
+#[derive(Default)]
+pub(super) enum LinkUser {
+    #[default]
+    Nobody,
+    Handshake(Box<Handshake>),
+    Peer(PeerId),
+}
+
+impl Lane {
+    pub(super) fn new(name: String, transport: Box<dyn Transport>) -> Self {
+        let attributes = transport.attributes().clone();
+        // Enough to keep the fabric busy for the few crossings that asking the receiver takes.
+        let cost = attributes.message_cost;
+        let in_flight = (8.0 * cost.fixed_ns * cost.bytes_per_ns) as usize;
+        Self {
+            transport,
+            warmth: 0,
+            cooling: 1,
+            links: Vec::new(),
+            fragment: attributes.max_payload / 64 * 64,
+            eager_limit: in_flight.clamp(64 << 10, 256 << 10).next_power_of_two(),
+            attributes,
+            open_links: 0,
+            name,
+        }
+    }
+
+    pub(super) fn loopback() -> Self {
+        Self::new("self".to_owned(), Box::new(Loopback::new()))
+    }
+
+    #[inline(always)]
+    pub(super) fn warm(&mut self) {
+        self.warmth = WARM_POLLS;
+    }
+
+    pub(super) fn open_link(&mut self, link: LinkId, user: LinkUser) {
+        let index = link.0 as usize;
+        if self.links.len() <= index {
+            self.links.resize_with(index + 1, Link::default);
+        }
+        self.links[index] = Link { user, reorder: Reorder::default() };
+        self.open_links += 1;
+        self.warm();
+    }
+
+    /// Disconnects a link, and returns who used it.
+    pub(super) fn close_link(&mut self, link: LinkId) -> LinkUser {
+        let user = std::mem::take(&mut self.links[link.0 as usize]).user;
+        if !matches!(user, LinkUser::Nobody) {
+            self.transport.disconnect(link);
+            self.open_links -= 1;
+            self.warm();
+        }
+        user
+    }
+
+    pub(super) fn has(&self, capabilities: Capabilities) -> bool {
+        self.attributes.capabilities.contains(capabilities)
+    }
+
+    /// Whether the fabric may be given a caller's buffer. Every exit from a call has to end all
+    /// access to it, also when the peer has stalled.
+    pub(super) fn can_take_buffers_back(&self) -> bool {
+        self.has(Capabilities::REVOKE | Capabilities::ABORT)
+    }
+
+    pub(super) fn one_sided_is_faster(&self, len: usize) -> bool {
+        self.attributes.one_sided_cost.time_ns(len) < self.attributes.message_cost.time_ns(len)
+    }
+
+    /// Lets the peer of `link` use some memory. If that fails, messages carry the bytes instead.
+    ///
+    /// # Safety
+    /// The memory stays valid until the region has been deregistered.
+    pub(super) unsafe fn expose(
+        &mut self,
+        memory: &Memory<'_>,
+        access: Access,
+        link: LinkId,
+    ) -> Option<(RegionId, Key)> {
+        if !self.can_take_buffers_back()
+            || !self.transport.remote_access(&memory.kind).contains(access)
+        {
+            return None;
+        }
+        // SAFETY: the caller's promise, and deregistering revokes.
+        let region = unsafe { self.transport.register(memory, access) }.ok()?;
+        match self.transport.export(region, link) {
+            Ok(key) => Some((region, key)),
+            Err(_) => {
+                self.transport.deregister(region);
+                None
+            }
+        }
+    }
+
+    /// Describes a buffer as the local side of reads or writes, registering it if need be.
+    ///
+    /// # Safety
+    /// As for [`expose`](Self::expose).
+    pub(super) unsafe fn local(&mut self, address: *mut u8, len: usize) -> Option<Local> {
+        let mut local = Local { address, len, region: None };
+        if self.attributes.needs_local_region {
+            let memory = Memory { address, len, kind: MemoryKind::Host };
+            // SAFETY: the caller's promise.
+            local.region = Some(unsafe { self.transport.register(&memory, Access::empty()) }.ok()?);
+        }
+        Some(local)
+    }
+}

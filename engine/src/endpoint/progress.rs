@@ -1,0 +1,227 @@
+//! Polling the lanes, and handing what they give to the protocols.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use weftlink_transport::{Capabilities, Event, LinkId};
+
+use super::lane::{LOOPBACK, Lane, LinkUser};
+use super::op::OpId;
+use super::{Core, Endpoint, Fault, PeerId};
+use crate::wire::{Header, kind};
+
+/// How long new links and deaths may go unnoticed while the endpoint is busy.
+const MAINTAIN_EVERY: Duration = Duration::from_millis(1);
+const POLLS_PER_CLOCK_READ: u32 = 1024;
+const WATCH_EVERY: Duration = Duration::from_millis(100);
+
+impl Endpoint {
+    /// Takes at most one event from each lane, and sends what is queued. Returns whether anything
+    /// happened. One event at a time lets a caller post its next receive before the message for it
+    /// is looked at.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        let mut happened = false;
+        if self.polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
+            happened = self.maintain_after(Instant::now(), MAINTAIN_EVERY);
+        }
+        for index in 0..self.lanes.len() {
+            if self.lanes[index].warmth > 0 {
+                happened |= self.poll_lane(index);
+            }
+        }
+        if !self.core.active.is_empty() {
+            happened |= self.pump();
+        }
+        if !self.greetings.is_empty() {
+            happened |= self.send_greetings();
+        }
+        self.core.ops.stirred |= happened;
+        happened
+    }
+
+    /// Makes progress for a caller that does not wait, and may not come back for a long time.
+    pub fn catch_up(&mut self) {
+        let coarse_time = clock_gettime(ClockId::MonotonicCoarse);
+        if coarse_time != std::mem::replace(&mut self.last_coarse_time, coarse_time) {
+            self.maintain_after(Instant::now(), Duration::ZERO);
+        }
+        for _ in 0..256 {
+            if !self.progress() {
+                break;
+            }
+        }
+    }
+
+    /// Does the slow chores, if they have not been done for `interval`.
+    #[cold]
+    pub(crate) fn maintain_after(&mut self, now: Instant, interval: Duration) -> bool {
+        if now.saturating_duration_since(self.last_maintained) < interval {
+            return false;
+        }
+        self.last_maintained = now;
+        let mut found = false;
+        for lane in &mut self.lanes {
+            if lane.transport.maintain() {
+                found = true;
+                lane.warm();
+            }
+        }
+        self.choose_lanes_to_poll();
+        self.poll_every_lane();
+        if !self.core.ops.detached.is_empty() {
+            self.free_detached();
+        }
+        if now.saturating_duration_since(self.last_watched) >= WATCH_EVERY {
+            self.last_watched = now;
+            self.watch_groups();
+            self.drop_strangers(now);
+        }
+        self.core.ops.stirred |= found;
+        found
+    }
+
+    /// A lane with links is always polled, unless its system calls would slow a lane without any.
+    pub(super) fn choose_lanes_to_poll(&mut self) {
+        let is_cheap = |lane: &Lane| !lane.attributes.poll_enters_kernel;
+        let lanes = &mut self.lanes[LOOPBACK + 1..];
+        let cheap_in_use = lanes.iter().any(|lane| lane.open_links > 0 && is_cheap(lane));
+        for lane in lanes {
+            let always = lane.open_links > 0 && (is_cheap(lane) || !cheap_in_use);
+            lane.cooling = (!always).into();
+        }
+    }
+
+    /// Includes the lanes that have cooled in the next `progress`.
+    pub(crate) fn poll_every_lane(&mut self) {
+        for lane in self.lanes[LOOPBACK + 1..].iter_mut().filter(|lane| lane.open_links > 0) {
+            lane.warmth = lane.warmth.max(1);
+        }
+    }
+
+    /// Prepares to sleep, and adds the descriptors to sleep on. Returns `None` if there is work to
+    /// do first, and otherwise whether those descriptors cover every lane.
+    pub(crate) fn arm(&mut self, handles: &mut impl Extend<RawFd>) -> Option<bool> {
+        let mut covered = true;
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            let handle = lane.transport.wait_handle().map(|handle| handle.as_raw_fd());
+            if handle.is_none() && index != LOOPBACK {
+                covered = false;
+            } else if !lane.transport.arm() {
+                lane.warm();
+                return None;
+            }
+            handles.extend(handle);
+        }
+        Some(covered)
+    }
+
+    #[inline(always)]
+    fn poll_lane(&mut self, index: usize) -> bool {
+        let Lane { transport, links, warmth, cooling, attributes, .. } = &mut self.lanes[index];
+        let Some(event) = transport.poll() else {
+            *warmth -= *cooling;
+            return false;
+        };
+        match event {
+            Event::Message { link: id, header, payload } => {
+                let (link, header) = (&mut links[id.0 as usize], Header::read(header));
+                let result = match link.user {
+                    LinkUser::Peer(peer) if link.reorder.admit(&header) => {
+                        self.core.on_message(peer, &header, payload)
+                    }
+                    _ => {
+                        let ordered = attributes.capabilities.contains(Capabilities::ORDERED);
+                        link.reorder.keep(header, payload, ordered)
+                    }
+                };
+                if result.is_err() || !link.reorder.is_empty() {
+                    self.deliver_kept(index, id, result);
+                }
+            }
+            Event::Completed { token, result } => {
+                self.core.on_completed(OpId::from_bits(token.0), result)
+            }
+            Event::Notified { link, value } => {
+                if let LinkUser::Peer(peer) = links[link.0 as usize].user {
+                    self.core.on_notified(peer, value);
+                }
+            }
+            Event::Accepted { link } => self.await_hello(index, link),
+            Event::Closed { link, cause } => self.end_link(index, link, &cause, false),
+            _ => {}
+        }
+        self.lanes[index].warm();
+        true
+    }
+
+    /// Delivers the kept messages whose turn has come, and acts on any fault.
+    #[cold]
+    fn deliver_kept(&mut self, lane: usize, id: LinkId, mut result: Result<(), Fault>) {
+        while result.is_ok() {
+            let link = &mut self.lanes[lane].links[id.0 as usize];
+            let Some((header, payload)) = link.reorder.pop() else { break };
+            result = match link.user {
+                LinkUser::Peer(peer) => self.core.on_message(peer, &header, &payload),
+                _ => self.on_greeting((lane, id), &header, &payload),
+            };
+        }
+        match result {
+            Ok(()) => {}
+            Err(Fault::Left) => self.end_link(lane, id, &"it has finished", true),
+            Err(Fault::Protocol(cause)) => self.end_link(lane, id, &cause, false),
+        }
+    }
+
+    #[cold]
+    fn end_link(&mut self, lane: usize, link: LinkId, cause: &dyn std::fmt::Display, left: bool) {
+        let LinkUser::Peer(id) = self.lanes[lane].links[link.0 as usize].user else {
+            return self.end_handshake(lane, link, cause);
+        };
+        let peer = &self.core.peers[id];
+        let left = left || peer.has_left;
+        self.lose_peer(id, if left { peer.left() } else { peer.lost(cause) }, !left);
+    }
+}
+
+impl Core {
+    #[inline(always)]
+    fn on_message(&mut self, from: PeerId, header: &Header, payload: &[u8]) -> Result<(), Fault> {
+        let peer = &mut self.peers[from];
+        peer.credit.regain(header.credit);
+        if !peer.sends.is_empty() {
+            self.activate(from);
+        }
+        if header.kind == kind::EAGER {
+            self.on_eager(from, header, payload)
+        } else {
+            self.on_other_message(from, header, payload)
+        }
+    }
+
+    #[inline(never)]
+    fn on_other_message(
+        &mut self,
+        from: PeerId,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<(), Fault> {
+        match header.kind {
+            kind::OFFER => self.on_offer(from, header, payload),
+            kind::MORE => self.on_more(from, header, payload),
+            kind::ACCEPT => self.on_accept(from, header, payload),
+            kind::DATA => self.on_data(from, header, payload),
+            kind::DONE => self.on_done(from, header),
+            kind::WITHDRAW => self.on_withdraw(from, header),
+            kind::CREDIT => Ok(()),
+            kind::ABORT => self.on_abort(from, header, payload),
+            kind::GOODBYE => self.on_goodbye(from),
+            kind::PUT => self.on_put(from, header, payload),
+            kind::QUERY => self.on_query(from, header, payload),
+            kind::REPLY => self.on_reply(from, header, payload),
+            _ => Err(Fault::Protocol("it sent a message of an unknown kind")),
+        }
+    }
+}

@@ -1,0 +1,317 @@
+//! Receiving: posting, probing, and placing the bytes that arrive.
+
+use weftlink_transport::Key;
+
+use super::matching::Announcement;
+use super::op::{Op, OpId, Role, Stage};
+use super::peer::{self, State};
+use super::pump::Urgent;
+use super::rma::WindowQuery;
+use super::{Core, Endpoint, Envelope, Fault, Outcome, PeerId, Selector, Ticket};
+use crate::wire::{self, Header, Offer};
+use crate::{Error, Result};
+
+/// Has a receive combine what arrives with other data, straight from the transport's buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Combine {
+    /// Computes `out[i] = left[i] op right[i]` over that many bytes, at any alignment.
+    pub kernel: unsafe fn(out: *mut u8, left: *const u8, right: *const u8, bytes: usize),
+    /// The other operand. It is as long as the buffer, and is the buffer or lies apart from it.
+    pub with: *const u8,
+    /// The size of an element: a power of two, up to 64.
+    pub element: u8,
+    /// Whether what arrives is the left operand.
+    pub arrival_is_left: bool,
+}
+
+/// Where a message goes.
+#[derive(Clone, Copy, Debug)]
+pub struct Sink {
+    /// The buffer.
+    pub buffer: *mut [u8],
+    /// What to do other than copy.
+    pub combine: Option<Combine>,
+}
+
+impl Op {
+    /// Puts the next bytes of a message in place. Returns whether it is now whole.
+    #[inline(always)]
+    fn place(&mut self, bytes: &[u8]) -> Result<bool, Fault> {
+        if bytes.len() > self.len - self.moved {
+            return Err(Fault::Protocol("it sent more than it announced"));
+        }
+        // SAFETY: the op has not ended, so the poster's promise holds for `len` bytes.
+        unsafe {
+            let target = self.buffer.add(self.moved);
+            match self.combine {
+                None => weftlink_transport::copy::bytes(bytes.as_ptr(), target, bytes.len()),
+                Some(Combine { kernel, with, element, arrival_is_left }) => {
+                    let (ours, theirs) = (with.add(self.moved), bytes.as_ptr());
+                    let (left, right) =
+                        if arrival_is_left { (theirs, ours) } else { (ours, theirs) };
+                    kernel(target, left, right, bytes.len() & !(usize::from(element) - 1));
+                }
+            }
+        }
+        self.moved += bytes.len();
+        Ok(self.moved == self.len || self.moved >= self.eager && self.rest_has_arrived())
+    }
+
+    fn rest_has_arrived(&self) -> bool {
+        self.extra.as_ref().is_some_and(|extra| extra.rest_arrived)
+    }
+}
+
+impl Endpoint {
+    /// Starts a receive.
+    ///
+    /// # Errors
+    /// If no message waits and its source is gone, if the context was aborted, or if too many
+    /// requests are unfinished.
+    ///
+    /// # Safety
+    /// The sink's memory stays valid, and otherwise unused, until the outcome has been taken or the
+    /// ticket cancelled.
+    #[inline(always)]
+    pub unsafe fn post_receive(&mut self, selector: Selector, sink: Sink) -> Result<Ticket> {
+        let envelope =
+            Envelope { context: selector.context, tag: selector.tag.unwrap_or(0), stamp: 0 };
+        self.core.check_context(envelope.context, envelope.tag)?;
+        let role = Role::Receive { any_tag: selector.tag.is_none() };
+        let from = selector.peer.unwrap_or_default();
+        let mut op = Op::new(role, from, envelope, sink.buffer.cast(), sink.buffer.len());
+        op.combine = sink.combine;
+        if let Some((from, index)) = self.core.find_unexpected(&selector) {
+            return self.receive_unexpected(op, from, index);
+        }
+        self.expect_from(&selector)?;
+        let id = self.core.ops.insert(op)?;
+        self.core.enqueue_posted(id);
+        Ok(Ticket::of(id))
+    }
+
+    /// Makes sure that a message could still come, and that its sender's death would be seen.
+    #[inline(always)]
+    fn expect_from(&mut self, selector: &Selector) -> Result<()> {
+        let Some(from) = selector.peer else { return self.core.check_group(selector.context) };
+        let peer = self.core.peers.get(from).ok_or_else(peer::removed)?;
+        if peer.state == State::Ready {
+            self.lanes[peer.lane].warm();
+            return Ok(());
+        }
+        self.connect(from);
+        self.check_peer(from)
+    }
+
+    #[inline(never)]
+    fn receive_unexpected(&mut self, op: Op, from: PeerId, index: usize) -> Result<Ticket> {
+        let id = self.core.ops.insert(op)?;
+        let len = self.core.peers[from].queues.unexpected[index].announcement.len;
+        if self.core.check_fits(id, from, len)
+            && let Some(message) = self.core.dequeue_unexpected(from, index)
+        {
+            let started = self.core.start_receive(id, from, message.announcement, &message.data);
+            debug_assert!(started.is_ok(), "lengths are checked as messages arrive");
+            self.core.matcher.recycle(message.data);
+            if let (Err(error), Some(_)) = (self.check_peer(from), self.core.ops.live(id)) {
+                self.core.ops.fail(id, error);
+            }
+            if self.core.peers[from].active {
+                self.pump_now(from, false);
+            }
+        }
+        Ok(Ticket::of(id))
+    }
+
+    /// The message that a receive would get now, which stays where it is.
+    ///
+    /// # Errors
+    /// If there is none, and its source is gone.
+    pub fn probe(&mut self, selector: Selector) -> Result<Option<Outcome>> {
+        match self.core.find_unexpected(&selector) {
+            Some((from, index)) => {
+                Ok(self.core.waiting_from(from).nth(index).map(|(_, found)| found))
+            }
+            None => self.expect_from(&selector).map(|()| None),
+        }
+    }
+
+    /// Every message of a context that waits for a receive.
+    pub fn waiting(&self, context: u32) -> impl Iterator<Item = Outcome> {
+        let all =
+            self.core.backlogged_peers().iter().flat_map(|&from| self.core.waiting_from(from));
+        all.filter_map(move |(its_context, found)| (its_context == context).then_some(found))
+    }
+}
+
+impl Core {
+    fn waiting_from(&self, peer: PeerId) -> impl Iterator<Item = (u32, Outcome)> {
+        self.peers[peer].queues.unexpected.iter().map(move |message| {
+            let Announcement { envelope: Envelope { context, tag, stamp }, len, .. } =
+                message.announcement;
+            (context, Outcome { peer, tag, stamp, len })
+        })
+    }
+
+    /// Fails a receive that is too small.
+    #[inline(always)]
+    fn check_fits(&mut self, id: OpId, from: PeerId, bytes: usize) -> bool {
+        let capacity = self.ops.table[id].len;
+        if bytes > capacity {
+            self.ops
+                .fail(id, Error::MessageTooLarge { peer: self.peers[from].name, bytes, capacity });
+        }
+        bytes <= capacity
+    }
+
+    #[inline(always)]
+    fn start_receive(
+        &mut self,
+        id: OpId,
+        from: PeerId,
+        message: Announcement,
+        data: &[u8],
+    ) -> Result<(), Fault> {
+        let op = &mut self.ops.table[id];
+        (op.stage, op.peer, op.envelope, op.len) =
+            (Stage::Started, from, message.envelope, message.len);
+        (op.eager, op.partner) = (message.eager, message.partner);
+        if op.place(data)? {
+            self.ops.succeed(id);
+            return Ok(());
+        }
+        let peer = &mut self.peers[from];
+        if op.moved < op.eager {
+            peer.arriving = Some((op.partner, id));
+        }
+        if op.eager < op.len && peer.state == State::Ready {
+            if let Some(key) = message.key {
+                op.extra().key = *key;
+            }
+            peer.urgent.push_back(Urgent::Fetch(id));
+            self.activate(from);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn on_announced(
+        &mut self,
+        from: PeerId,
+        message: Announcement,
+        data: &[u8],
+    ) -> Result<(), Fault> {
+        while let Some(id) = self.match_posted(from, &message.envelope) {
+            if self.check_fits(id, from, message.len) {
+                self.consume_credit(from, message.eager);
+                return self.start_receive(id, from, message, data);
+            }
+        }
+        self.on_unmatched(from, message, data)
+    }
+
+    #[inline(never)]
+    fn on_unmatched(
+        &mut self,
+        from: PeerId,
+        message: Announcement,
+        data: &[u8],
+    ) -> Result<(), Fault> {
+        self.peers[from].credit.keep(message.eager)?;
+        self.enqueue_unexpected(from, message, data);
+        if self.closing {
+            self.refuse_unexpected(from);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn consume_credit(&mut self, from: PeerId, eager: usize) {
+        let credit = &mut self.peers[from].credit;
+        credit.consume(eager);
+        if credit.needs_own_message() {
+            self.activate(from);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn on_eager(
+        &mut self,
+        from: PeerId,
+        header: &Header,
+        data: &[u8],
+    ) -> Result<(), Fault> {
+        let (envelope, len) = (Envelope::of(header), data.len());
+        self.on_announced(
+            from,
+            Announcement { envelope, len, eager: len, partner: 0, key: None },
+            data,
+        )
+    }
+
+    pub(super) fn on_offer(
+        &mut self,
+        from: PeerId,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<(), Fault> {
+        const MALFORMED: Fault = Fault::Protocol("it sent a malformed offer");
+        let (Offer { op, len, eager }, key) = wire::split(payload).ok_or(MALFORMED)?;
+        if eager > len || op == 0 || (eager > 0 && !key.is_empty()) {
+            return Err(MALFORMED);
+        }
+        let key = Key::try_from(key).or(Err(MALFORMED))?;
+        let key = (!key.is_empty()).then(|| Box::new(key));
+        self.peers[from].arriving = None;
+        self.on_announced(
+            from,
+            Announcement { envelope: Envelope::of(header), len, eager, partner: op, key },
+            &[],
+        )
+    }
+
+    pub(super) fn on_more(
+        &mut self,
+        from: PeerId,
+        header: &Header,
+        data: &[u8],
+    ) -> Result<(), Fault> {
+        let peer = &mut self.peers[from];
+        if let Some((_, id)) = peer.arriving.filter(|(partner, _)| *partner == header.tag) {
+            return self.place(id, data);
+        }
+        // If the last offer is not waiting either, it was refused, and its bytes are dropped.
+        if let Some(message) = peer.queues.unexpected.back_mut()
+            && message.announcement.partner == header.tag
+        {
+            if data.len() > message.announcement.eager - message.data.len() {
+                return Err(Fault::Protocol("it sent more than it announced"));
+            }
+            message.data.extend_from_slice(data);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_data(
+        &mut self,
+        from: PeerId,
+        header: &Header,
+        data: &[u8],
+    ) -> Result<(), Fault> {
+        match self.ops.named_by(from, header.tag) {
+            Some((id, op)) if op.is_receive() || op.role == Role::Query(WindowQuery::Get) => {
+                self.place(id, data)
+            }
+            Some(_) => Err(Fault::Protocol("it sent data that nobody asked for")),
+            // The op was cancelled.
+            None => Ok(()),
+        }
+    }
+
+    fn place(&mut self, id: OpId, data: &[u8]) -> Result<(), Fault> {
+        if self.ops.live(id).map_or(Ok(false), |op| op.place(data))? {
+            self.ops.succeed(id);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,203 @@
+//! Sending: a message that fits one payload goes whole, and any other is offered.
+
+use slotmap::Key as _;
+use weftlink_transport::{Access, Key, Memory, MemoryKind, Post, SendOptions};
+
+use super::op::{Op, OpId, Role, Stage};
+use super::peer::{self, State};
+use super::pump::{Busy, Pump};
+use super::{Endpoint, PeerId, Ticket};
+use crate::Result;
+use crate::wire::{self, Header, Offer, kind};
+
+/// Between two polls, this many non-blocking sends to a peer leave at once. A caller that posts
+/// more is streaming, and gains from the transport's batching.
+const SENDS_BEFORE_BATCHING: u32 = 2;
+
+/// What a message is matched by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Envelope {
+    /// Keeps different users of one endpoint apart.
+    pub context: u32,
+    /// What receives choose by.
+    pub tag: u64,
+    /// A word that is delivered with the message and plays no part in matching.
+    pub stamp: u64,
+}
+
+impl Envelope {
+    #[inline(always)]
+    fn header(self, kind: u8) -> Header {
+        Header { context: self.context, ..Header::new(kind, self.tag, self.stamp) }
+    }
+
+    #[inline(always)]
+    pub(super) fn of(header: &Header) -> Self {
+        Self { context: header.context, tag: header.tag, stamp: header.stamp }
+    }
+}
+
+impl Endpoint {
+    /// Starts a send. `may_batch` lets it wait for the next poll if it is one of many.
+    ///
+    /// # Errors
+    /// If the peer is gone, the context was aborted, or too many requests are unfinished.
+    ///
+    /// # Safety
+    /// `data` stays valid and unchanged until the outcome has been taken or the ticket cancelled.
+    #[inline(always)]
+    pub unsafe fn post_send(
+        &mut self,
+        to: PeerId,
+        envelope: Envelope,
+        data: *const [u8],
+        may_batch: bool,
+    ) -> Result<Ticket> {
+        self.core.check_context(envelope.context, envelope.tag)?;
+        let peer = self.core.peers.get_mut(to).ok_or_else(peer::removed)?;
+        let mut more = false;
+        if may_batch {
+            let (poll, earlier) = peer.burst;
+            let earlier = if poll == self.polls { earlier } else { 0 };
+            peer.burst = (self.polls, earlier.saturating_add(1));
+            more = earlier >= SENDS_BEFORE_BATCHING;
+        }
+        let lane = &mut self.lanes[peer.lane];
+        let mut op = Op::new(Role::Send, to, envelope, data.cast_mut().cast(), data.len());
+        let spare = self.core.ops.spare;
+        if peer.state == State::Ready
+            && data.len() <= lane.fragment.min(lane.eager_limit)
+            && peer.sends.is_empty()
+            && peer.urgent.is_empty()
+            && peer.credit.affords(data.len())
+            && !spare.is_null()
+        {
+            let options = SendOptions { token: Some(spare.token()), more };
+            // SAFETY: the caller's promise.
+            let post = peer.post(lane, envelope.header(kind::EAGER), unsafe { &*data }, options);
+            // An endpoint's own messages need a poll, which a sleeping thread must hear of.
+            self.core.ops.stirred |= peer.lane == super::lane::LOOPBACK;
+            if post != Post::Busy {
+                peer.credit.spend(data.len());
+                if post == Post::Done {
+                    return Ok(Ticket::DONE);
+                }
+                (op.stage, op.holds) = (Stage::Ended, 1);
+                return Ok(self.use_spare(op));
+            }
+        }
+        self.queue(op, more)
+    }
+
+    #[inline(never)]
+    fn use_spare(&mut self, op: Op) -> Ticket {
+        let id = std::mem::take(&mut self.core.ops.spare);
+        self.core.ops.table[id] = op;
+        self.core.ops.stirred = true;
+        self.replace_spare();
+        Ticket::of(id)
+    }
+
+    fn replace_spare(&mut self) {
+        let mut spare =
+            Op::new(Role::Send, PeerId::null(), Envelope::default(), std::ptr::null_mut(), 0);
+        // Held and ended, so that nothing that is done to a ticket can touch it.
+        (spare.stage, spare.holds) = (Stage::Ended, 1);
+        self.core.ops.spare = self.core.ops.insert(spare).unwrap_or_default();
+    }
+
+    /// Puts an op at the end of its peer's queue, connecting if need be.
+    #[inline(never)]
+    pub(super) fn queue(&mut self, op: Op, more: bool) -> Result<Ticket> {
+        if self.core.ops.spare.is_null() {
+            self.replace_spare();
+        }
+        let to = op.peer;
+        if self.core.peers.get(to).is_some_and(|peer| peer.state == State::Unconnected) {
+            self.connect(to);
+        }
+        self.check_peer(to)?;
+        let id = self.core.ops.insert(op)?;
+        self.core.peers[to].sends.push_back(id);
+        self.pump_now(to, more);
+        Ok(Ticket::of(id))
+    }
+}
+
+impl Pump<'_> {
+    /// Sends a message's first part. Returns false if it has to wait for credit.
+    pub(super) fn announce(&mut self, id: OpId) -> Result<bool, Busy> {
+        let op = &self.ops.table[id];
+        if op.stage == Stage::Waiting {
+            if !self.peer.credit.affords(0) {
+                return Ok(false);
+            }
+            let len = op.len;
+            if len <= self.lane.fragment.min(self.lane.eager_limit) && self.peer.credit.affords(len)
+            {
+                // SAFETY: the op ends only after the post.
+                let data = unsafe { op.next_fragment(len, len) };
+                self.post(op.envelope.header(kind::EAGER), data, Some(id), false)?;
+                self.peer.credit.spend(len);
+                self.ops.succeed(id);
+                return Ok(true);
+            }
+            self.offer(id)?;
+        }
+        let eager = self.ops.table[id].eager;
+        self.stream(id, Header::new(kind::MORE, id.bits(), 0), eager)?;
+        if eager == self.ops.table[id].len {
+            self.ops.succeed(id);
+        }
+        Ok(true)
+    }
+
+    fn offer(&mut self, id: OpId) -> Result<(), Busy> {
+        let key = self.key_to_read(id);
+        let op = &self.ops.table[id];
+        let eager = op.len.min(self.lane.eager_limit);
+        let eager = if key.is_empty() && self.peer.credit.affords(eager) { eager } else { 0 };
+        let payload = wire::join(&Offer { op: id.bits(), len: op.len, eager }, &key);
+        self.post(op.envelope.header(kind::OFFER), &payload, Some(id), eager > 0)?;
+        self.peer.credit.spend(eager);
+        let op = &mut self.ops.table[id];
+        (op.stage, op.eager) = (Stage::Started, eager);
+        Ok(())
+    }
+
+    /// A key with which the receiver can read a long message, or nothing if that would not pay.
+    fn key_to_read(&mut self, id: OpId) -> Key {
+        let op = &mut self.ops.table[id];
+        if op.len > self.lane.eager_limit
+            && op.extra.as_ref().is_none_or(|extra| extra.exposed.is_none())
+        {
+            let kind = weftlink_memory::kind_of(op.buffer, op.len);
+            let is_mapped = matches!(kind, MemoryKind::Shared { .. })
+                && self.lane.has(weftlink_transport::Capabilities::MAP);
+            // A pipeline needs both ends to be running. A read needs only the receiver.
+            if is_mapped || self.config.crowded || self.lane.one_sided_is_faster(op.len) {
+                let memory = Memory { address: op.buffer, len: op.len, kind };
+                // SAFETY: the region is deregistered before the buffer goes back to its owner.
+                if let Some((region, key)) =
+                    unsafe { self.lane.expose(&memory, Access::READ, self.peer.link) }
+                {
+                    let extra = op.extra();
+                    (extra.lane, extra.exposed, extra.own_key) =
+                        (self.peer.lane, Some(region), key);
+                }
+            }
+        }
+        op.extra.as_ref().map(|extra| extra.own_key.clone()).unwrap_or_default()
+    }
+
+    /// Sends an op's bytes up to `end` as fragments with this header.
+    pub(super) fn stream(&mut self, id: OpId, header: Header, end: usize) -> Result<(), Busy> {
+        while self.ops.table[id].moved < end {
+            // SAFETY: the op is live, and the transport copies the fragment.
+            let fragment = unsafe { self.ops.table[id].next_fragment(end, self.lane.fragment) };
+            self.post(header, fragment, Some(id), false)?;
+            self.ops.table[id].moved += fragment.len();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,191 @@
+use std::fmt;
+use std::time::Duration;
+
+use weftlink_transport::settings::SettingError;
+
+/// The result of a Weftlink call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a peer is called in errors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PeerName {
+    /// Its rank in the job.
+    Rank(usize),
+    /// It belongs to no job. The number is part of its endpoint's random id.
+    Unranked(u64),
+}
+
+impl fmt::Display for PeerName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rank(rank) => write!(formatter, "rank {rank}"),
+            Self::Unranked(id) => write!(formatter, "peer {id:016x}"),
+        }
+    }
+}
+
+/// Everything that can go wrong, with the value or the rank at fault.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A call named a rank that does not exist.
+    #[error("rank {rank} is out of range: the ranks are 0 to {}", size - 1)]
+    #[non_exhaustive]
+    RankOutOfRange {
+        /// The rank that was named.
+        rank: usize,
+        /// The number of ranks.
+        size: usize,
+    },
+
+    /// The buffers of one call do not suit each other. Nothing was sent.
+    #[error("lengths do not agree: {0}")]
+    Length(String),
+
+    /// The operation is not defined for the element type. Nothing was sent.
+    #[error("{0}")]
+    UnsupportedOp(String),
+
+    /// The ranks made different collective calls.
+    #[error("the ranks' calls do not agree: {0}")]
+    Mismatch(String),
+
+    /// A message is larger than the buffer that was to receive it. The buffer is unchanged, and
+    /// the message waits for another receive.
+    #[error(
+        "a message of {bytes} bytes from {peer} does not fit a buffer of {capacity} bytes; \
+         receive it into a larger one"
+    )]
+    #[non_exhaustive]
+    MessageTooLarge {
+        /// Its sender.
+        peer: PeerName,
+        /// Its length.
+        bytes: usize,
+        /// The buffer's length in bytes.
+        capacity: usize,
+    },
+
+    /// An access does not lie within a window. Nothing was changed.
+    #[error(
+        "{bytes} bytes at offset {offset} lie outside the {window_bytes}-byte window of {peer}"
+    )]
+    #[non_exhaustive]
+    OutsideWindow {
+        /// The window's owner.
+        peer: PeerName,
+        /// Where the access starts, in bytes.
+        offset: usize,
+        /// Its length.
+        bytes: usize,
+        /// The window's length.
+        window_bytes: usize,
+    },
+
+    /// An atomic operation's word is not aligned. Nothing was changed.
+    #[error("an atomic operation needs an offset that is a multiple of 8, and {offset} is not")]
+    #[non_exhaustive]
+    Misaligned {
+        /// The offset, in bytes.
+        offset: usize,
+    },
+
+    /// The owner has dropped its part of a window.
+    #[error("{peer} has dropped its window; call a barrier before dropping one")]
+    #[non_exhaustive]
+    WindowClosed {
+        /// The owner.
+        peer: PeerName,
+    },
+
+    /// A peer has finished, died or become unreachable.
+    #[error("{peer} is gone: {cause}")]
+    #[non_exhaustive]
+    PeerLost {
+        /// The peer.
+        peer: PeerName,
+        /// How that showed.
+        cause: String,
+    },
+
+    /// A peer gave up its side of this transfer or collective.
+    #[error("{peer} gave up: {cause}")]
+    #[non_exhaustive]
+    Abandoned {
+        /// The peer.
+        peer: PeerName,
+        /// Its reason.
+        cause: String,
+    },
+
+    /// A blocking call took longer than the timeout, and was cancelled.
+    #[error(
+        "timed out after {after:?} waiting for {waiting_for}; \
+         raise WEFTLINK_TIMEOUT if it is only slow"
+    )]
+    #[non_exhaustive]
+    Timeout {
+        /// The timeout.
+        after: Duration,
+        /// What had not happened, and at which rank.
+        waiting_for: String,
+    },
+
+    /// A request was cancelled, or has already been waited for.
+    #[error("the request was cancelled, or has already been waited for")]
+    StaleRequest,
+
+    /// Too many requests are unfinished.
+    #[error("{limit} requests are unfinished, which is the limit; wait for some")]
+    #[non_exhaustive]
+    TooManyRequests {
+        /// The limit.
+        limit: usize,
+    },
+
+    /// No backend of this build has that name.
+    #[error("there is no backend named {name:?}; this build has: {}", known.join(", "))]
+    #[non_exhaustive]
+    UnknownBackend {
+        /// The name that was asked for.
+        name: String,
+        /// The names that exist.
+        known: Vec<String>,
+    },
+
+    /// A backend that was asked for cannot be used here.
+    #[error("backend {name} is unavailable: {cause}")]
+    #[non_exhaustive]
+    BackendUnavailable {
+        /// Its name.
+        name: String,
+        /// Why, and what to do about it.
+        cause: weftlink_transport::Error,
+    },
+
+    /// A setting is malformed.
+    #[error(transparent)]
+    Setting(#[from] SettingError),
+
+    /// The job could not start.
+    #[error(transparent)]
+    StartUp(weftlink_bootstrap::Error),
+
+    /// Bytes that should describe an endpoint or a window do not.
+    #[error("{0}")]
+    Malformed(String),
+
+    /// The system or a device refused.
+    #[error(transparent)]
+    System(#[from] weftlink_transport::Error),
+}
+
+impl From<weftlink_bootstrap::Error> for Error {
+    fn from(error: weftlink_bootstrap::Error) -> Self {
+        match error {
+            weftlink_bootstrap::Error::Setting(error) => Self::Setting(error),
+            error => Self::StartUp(error),
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! The messages between two endpoints. All numbers are little-endian.
+
+use bytemuck::{Pod, Zeroable};
+use weftlink_transport::Header as RawHeader;
+
+const _: () = assert!(cfg!(target_endian = "little") && usize::BITS == 64);
+
+/// The version of these messages, of addresses and of window descriptors.
+pub(crate) const VERSION: u8 = 1;
+
+/// What a message is. Each says what its header's `tag` and `stamp`, and its payload, hold.
+pub(crate) mod kind {
+    /// A whole message: its envelope; its bytes.
+    pub(crate) const EAGER: u8 = 1;
+    /// Announces a longer one: its envelope; an [`Offer`](super::Offer), then a key to read it with.
+    pub(crate) const OFFER: u8 = 2;
+    /// The next bytes of the last offer's eager part: the sender's op; the bytes.
+    pub(crate) const MORE: u8 = 3;
+    /// Asks for the rest: the sender's op, the receiver's; nothing, or an
+    /// [`Invitation`](super::Invitation) and a key to write with.
+    pub(crate) const ACCEPT: u8 = 4;
+    /// The next bytes that were asked for: the receiver's op; the bytes.
+    pub(crate) const DATA: u8 = 5;
+    /// The receiver needs no more: the sender's op, a [`verdict`](super::verdict).
+    pub(crate) const DONE: u8 = 6;
+    /// The sender takes an offer back: its op.
+    pub(crate) const WITHDRAW: u8 = 7;
+    /// Only returns credit.
+    pub(crate) const CREDIT: u8 = 8;
+    /// Ends a context: the first tag that fails; an [`Abort`](super::Abort), then text.
+    pub(crate) const ABORT: u8 = 9;
+    /// The sender has finished, and says no more.
+    pub(crate) const GOODBYE: u8 = 10;
+
+    /// Bytes for a window: its id, the offset; the bytes.
+    pub(crate) const PUT: u8 = 16;
+    /// Any other use of a window: its id, the offset; a [`Query`](super::Query).
+    pub(crate) const QUERY: u8 = 17;
+    /// Answers a query: the asker's op, a word, and a [`verdict`](super::verdict) in `context`;
+    /// a key, if one was asked for.
+    pub(crate) const REPLY: u8 = 18;
+
+    /// Opens a link, with the version in `context`: a [`Hello`](super::Hello).
+    pub(crate) const HELLO: u8 = 32;
+    /// Answers it: the acceptor's nonce, then its MAC.
+    pub(crate) const CHALLENGE: u8 = 33;
+    /// The connector's MAC.
+    pub(crate) const PROOF: u8 = 34;
+    /// The endpoint with the lower id chooses this link.
+    pub(crate) const SELECT: u8 = 35;
+}
+
+pub(crate) mod verdict {
+    pub(crate) const SUCCESS: u8 = 0;
+    /// The receive was cancelled, or the window has been dropped.
+    pub(crate) const REFUSED: u8 = 1;
+    /// The receiver is closing.
+    pub(crate) const LEAVING: u8 = 2;
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C, packed(4))]
+pub(crate) struct Header {
+    pub(crate) kind: u8,
+    pub(crate) reserved: u8,
+    /// Units of credit that go back to the receiver of this message.
+    pub(crate) credit: u16,
+    /// Counts the messages of one direction of a link, from 0.
+    pub(crate) sequence: u32,
+    pub(crate) context: u32,
+    pub(crate) tag: u64,
+    pub(crate) stamp: u64,
+}
+
+impl Header {
+    #[inline(always)]
+    pub(crate) fn new(kind: u8, tag: u64, stamp: u64) -> Self {
+        Self { kind, tag, stamp, ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn read(raw: &RawHeader) -> Self {
+        bytemuck::cast(*raw)
+    }
+
+    #[inline(always)]
+    pub(crate) fn raw(&self) -> &RawHeader {
+        bytemuck::cast_ref(self)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Offer {
+    pub(crate) op: u64,
+    pub(crate) len: usize,
+    /// How much follows at once, without being asked for.
+    pub(crate) eager: usize,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Invitation {
+    /// The length of each write but the last. The receiver counts their notifications.
+    pub(crate) piece: u32,
+    pub(crate) notification: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Abort {
+    pub(crate) cause: u64,
+    /// The rank at fault, or `u64::MAX` for the sender.
+    pub(crate) rank: u64,
+}
+
+impl Abort {
+    pub(crate) const PEER_LOST: u64 = 1;
+    pub(crate) const MISMATCH: u64 = 2;
+    pub(crate) const ABANDONED: u64 = 3;
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Query {
+    pub(crate) op: u64,
+    pub(crate) action: u64,
+    pub(crate) operands: [u64; 2],
+}
+
+impl Query {
+    /// The operand is a length. The answer is `DATA`, or a refusing `REPLY`.
+    pub(crate) const GET: u64 = 1;
+    pub(crate) const FETCH_ADD: u64 = 2;
+    pub(crate) const COMPARE_SWAP: u64 = 3;
+    pub(crate) const FLUSH: u64 = 4;
+    /// Asks for a key with which to map the window.
+    pub(crate) const ATTACH: u64 = 5;
+}
+
+pub(crate) type EndpointId = [u8; 16];
+pub(crate) type Nonce = [u8; 16];
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Hello {
+    pub(crate) connector: EndpointId,
+    pub(crate) acceptor: EndpointId,
+    pub(crate) nonce: Nonce,
+}
+
+/// Splits a payload into its leading `T` and the rest.
+pub(crate) fn split<T: Pod>(payload: &[u8]) -> Option<(T, &[u8])> {
+    let (head, rest) = payload.split_at_checked(size_of::<T>())?;
+    Some((bytemuck::pod_read_unaligned(head), rest))
+}
+
+/// A payload of `head` and then `rest`.
+pub(crate) fn join<T: Pod>(head: &T, rest: &[u8]) -> smallvec::SmallVec<[u8; 32]> {
+    let mut payload = smallvec::SmallVec::from_slice(bytemuck::bytes_of(head));
+    payload.extend_from_slice(rest);
+    payload
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_layout_is_that_of_version_1() {
+        let header = Header {
+            kind: 1,
+            reserved: 0,
+            credit: 0x302,
+            sequence: 4,
+            context: 5,
+            tag: 6,
+            stamp: 7,
+        };
+        let expected =
+            [1, 0, 2, 3, 4, 0, 0, 0, 5, 0, 0, 0, 6, 0, 0, 0, 0, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0];
+        assert_eq!((VERSION, header.raw()), (1, &expected));
+        let sizes =
+            [size_of::<Offer>(), size_of::<Invitation>(), size_of::<Abort>(), size_of::<Query>()];
+        assert_eq!((sizes, size_of::<Hello>()), ([24, 8, 16, 32], 48));
+    }
+}
