@@ -1,1 +1,65 @@
-//! Weftlink.
+//! Messages, one-sided operations and collectives for HPC and AI clusters.
+//!
+//! ```
+//! fn main() -> weftlink::Result<()> {
+//!     let world = weftlink::init()?;
+//!     let mut sum = [world.rank() as f64 + 1.0];
+//!     world.allreduce_in_place(&mut sum, weftlink::Op::Sum)?;
+//!     println!("rank {} of {}: the sum is {}", world.rank(), world.size(), sum[0]);
+//!     Ok(())
+//! }
+//! ```
+//!
+//! Start it with `weftlink run -n 4 -- PROGRAM`. On its own, a program is a job of one.
+//! [`Communicator`] has every call.
+//!
+//! # Three forms of a call
+//!
+//! A *blocking* call borrows a slice. An *owned* call takes the buffer, and its [`Request`], which
+//! is also a future, gives it back. A *scoped* call borrows a slice until its [`Scope`] ends.
+//!
+//! ```
+//! let world = weftlink::init()?;
+//! let next = (world.rank() + 1) % world.size();
+//!
+//! let request = world.start_send(vec![1u32, 2, 3], next, 7);
+//! let mut received = [0u32; 3];
+//! world.recv(&mut received, weftlink::Any, 7)?;
+//! let (result, buffer) = request.wait();
+//! result?;
+//!
+//! world.scope(|scope| {
+//!     scope.recv(&mut received, weftlink::Any, 8)?;
+//!     scope.send(&buffer, next, 8)?;
+//!     Ok(())
+//! })?;
+//! assert_eq!(received, [1, 2, 3]);
+//! # Ok::<(), weftlink::Error>(())
+//! ```
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `shm` (default) | Shared memory, between the ranks of one host |
+//! | `tcp` (default) | TCP, over IPv4 or IPv6 |
+//! | `conformance` | `transport::conformance` and `transport::chaos`, for authors of backends |
+
+mod backends;
+mod builder;
+mod placement;
+
+pub use backends::{backends, find_backends};
+pub use builder::{Builder, init};
+pub use bytemuck::Pod;
+pub use half::{bf16, f16};
+pub use weftlink_bootstrap::Error as StartUpError;
+pub use weftlink_collectives::{Communicator, DataType, Element, Op};
+pub use weftlink_engine::{
+    Any, Completion, Error, OwnedBuffer, PeerName, Request, Result, Scope, ScopedReceive,
+    ScopedRequest, Source, Status, Tag, Window,
+};
+pub use weftlink_memory::SharedBuffer;
+/// What a backend implements.
+#[doc(inline)]
+pub use weftlink_transport as transport;

@@ -1,0 +1,24 @@
+//! The only place that names every backend.
+
+use std::sync::Arc;
+
+use weftlink_engine::{Domain, Result};
+use weftlink_transport::Backend;
+
+/// The backends that this build's features include, whether or not they work on this host.
+pub fn backends() -> Vec<Arc<dyn Backend>> {
+    vec![
+        #[cfg(feature = "shm")]
+        Arc::new(weftlink_transport_shm::Shm),
+        #[cfg(feature = "tcp")]
+        Arc::new(weftlink_transport_tcp::Tcp),
+    ]
+}
+
+/// Those of [`backends`] that `names` lists, as `WEFTLINK_BACKEND` does.
+///
+/// # Errors
+/// [`Error::UnknownBackend`](crate::Error::UnknownBackend).
+pub fn find_backends(names: &str) -> Result<Vec<Arc<dyn Backend>>> {
+    Domain::choose(&backends(), Some(names))
+}
