@@ -1,0 +1,49 @@
+# `make help` lists the targets. Each installs what it needs beyond Rust and a C compiler.
+
+PREFIX ?= /usr/local
+CARGO ?= cargo
+TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+# Where the comparison installs the library, as a user would.
+STAGE := $(TARGET_DIR)/stage
+
+.PHONY: help demo install header test test-long lint test-rust test-loom test-install test-aarch64 compare
+
+help:
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
+
+demo: ## run an allreduce on four processes
+	$(CARGO) build --locked -p weftlink-cli -p weftlink --bin weftlink --example allreduce
+	"$(TARGET_DIR)/debug/weftlink" run -n 4 -- "$(TARGET_DIR)/debug/examples/allreduce"
+
+install: ## install the command, the C library, its header and weftlink.pc under PREFIX
+	CARGO="$(CARGO)" scripts/install "$(PREFIX)" "$(TARGET_DIR)" "$(VERSION)"
+
+header: ## generate ffi/c/include/weftlink.h again
+	UPDATE_HEADER=1 $(CARGO) test --locked -p weftlink-c --test header
+
+test: lint test-rust test-loom test-install test-aarch64 ## the lints, and a sample of every kind of test
+
+test-long: export WEFTLINK_TEST_LONG = 1
+test-long: export LOOM_MAX_PREEMPTIONS = 4
+test-long: test ## the same, with the full counts
+
+lint: ## rustfmt, clippy, rustdoc, ruff, mypy and shellcheck
+	CARGO="$(CARGO)" scripts/lint
+
+test-rust: ## the tests that plain `cargo test` runs
+	$(CARGO) test --locked --workspace --all-features
+
+test-loom: ## check the rings, the wake-ups and the lock under every interleaving
+	RUSTFLAGS="--cfg loom" $(CARGO) test --locked --lib --target-dir "$(TARGET_DIR)/loom" \
+		-p weftlink-transport-shm -p weftlink-engine loom_
+
+test-install: ## install, and run a C program that was built with pkg-config alone
+	scripts/test-install
+
+test-aarch64: ## the kernel, layout and ring tests on aarch64, under qemu-user
+	scripts/test-aarch64
+
+compare: ## time Weftlink beside Open MPI, UCX, UCC and MPICH (about an hour)
+	$(MAKE) install PREFIX="$(STAGE)"
+	benches/peers/run "$(STAGE)"

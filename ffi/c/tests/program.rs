@@ -1,0 +1,61 @@
+//! Compiles `program.c` against the shared library, and runs it as real jobs.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use socket2::{Domain, Socket, Type};
+use tempfile::TempDir;
+
+fn compile() -> TempDir {
+    let (package, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")), TempDir::new().unwrap());
+    let library = folder.path().join("libweftlink.so.0");
+    let built = std::env::current_exe().unwrap().with_file_name("libweftlink_c.so");
+    std::os::unix::fs::symlink(built, &library).unwrap();
+    let mut compiler = Command::new("cc");
+    compiler.args(["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-I"]);
+    compiler.args([package.join("include"), package.join("tests/program.c"), library]);
+    compiler.arg("-Wl,-rpath,$ORIGIN").arg("-o").arg(folder.path().join("program"));
+    assert!(compiler.status().expect("a C compiler named cc").success());
+    folder
+}
+
+fn rank_of(folder: &TempDir) -> Command {
+    let mut command = Command::new(folder.path().join("program"));
+    command.env_clear().env("WEFTLINK_TIMEOUT", "60").stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+#[test]
+fn a_c_program_passes_its_checks_on_every_backend() {
+    let folder = compile();
+    for (backend, ranks) in [("shm", 1), ("shm", 2), ("shm", 3), ("tcp", 2), ("tcp", 3)] {
+        // Bound and not listening, it keeps the port for rank 0.
+        let port = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        port.set_reuse_address(true).unwrap();
+        port.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        let root = port.local_addr().unwrap().as_socket().unwrap().to_string();
+        let start = |rank: usize| {
+            let mut command = rank_of(&folder);
+            command.env("WEFTLINK_RANK", rank.to_string()).env("WEFTLINK_SIZE", ranks.to_string());
+            command.env("WEFTLINK_ROOT", &root).env("WEFTLINK_SECRET", "the secret of this test");
+            command.env("WEFTLINK_BACKEND", backend).spawn().unwrap()
+        };
+        let job: Vec<_> = (0..ranks).map(start).collect();
+        let outputs: Vec<_> =
+            job.into_iter().map(|rank| rank.wait_with_output().unwrap()).collect();
+        let passed =
+            outputs.iter().all(|output| output.status.success() && output.stdout == b"passed\n");
+        assert!(passed, "{ranks} ranks on {backend}: {outputs:#?}");
+    }
+}
+
+#[test]
+fn a_failed_start_gives_its_code_and_names_the_value() {
+    let folder = compile();
+    for (name, value, code) in [("WEFTLINK_BACKEND", "smoke", 9), ("WEFTLINK_TIMEOUT", "soon", 8)] {
+        let output = rank_of(&folder).env(name, value).output().unwrap();
+        assert_eq!(output.status.code(), Some(code));
+        assert!(String::from_utf8_lossy(&output.stderr).contains(value), "{output:?}");
+    }
+}
