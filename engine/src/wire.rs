@@ -1,7 +1,7 @@
 //! The messages between two endpoints. All numbers are little-endian.
 
 use bytemuck::{Pod, Zeroable};
-use weftlink_transport::Header as RawHeader;
+use weftlink_transport::{Header as RawHeader, copy};
 
 const _: () = assert!(cfg!(target_endian = "little") && usize::BITS == 64);
 
@@ -58,18 +58,17 @@ pub(crate) mod verdict {
     pub(crate) const LEAVING: u8 = 2;
 }
 
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C, packed(4))]
+/// On the wire: `kind`, a zero byte, `credit`, `sequence`, `tag`, `stamp`, `context`.
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Header {
     pub(crate) kind: u8,
-    pub(crate) reserved: u8,
     /// Units of credit that go back to the receiver of this message.
     pub(crate) credit: u16,
     /// Counts the messages of one direction of a link, from 0.
     pub(crate) sequence: u32,
-    pub(crate) context: u32,
     pub(crate) tag: u64,
     pub(crate) stamp: u64,
+    pub(crate) context: u32,
 }
 
 impl Header {
@@ -80,12 +79,16 @@ impl Header {
 
     #[inline(always)]
     pub(crate) fn read(raw: &RawHeader) -> Self {
-        bytemuck::cast(*raw)
+        let ([first, tag, stamp], context) = copy::header_words(raw);
+        let (kind, credit, sequence) = (first as u8, (first >> 16) as u16, (first >> 32) as u32);
+        Self { kind, credit, sequence, tag, stamp, context }
     }
 
     #[inline(always)]
-    pub(crate) fn raw(&self) -> &RawHeader {
-        bytemuck::cast_ref(self)
+    pub(crate) fn write(self, raw: &mut RawHeader) {
+        let first =
+            u64::from(self.kind) | u64::from(self.credit) << 16 | u64::from(self.sequence) << 32;
+        copy::set_header_words(raw, ([first, self.tag, self.stamp], self.context));
     }
 }
 
@@ -168,18 +171,14 @@ mod tests {
 
     #[test]
     fn the_layout_is_that_of_version_1() {
-        let header = Header {
-            kind: 1,
-            reserved: 0,
-            credit: 0x302,
-            sequence: 4,
-            context: 5,
-            tag: 6,
-            stamp: 7,
-        };
+        let mut raw = RawHeader::default();
+        Header { kind: 1, credit: 0x302, sequence: 4, tag: 5, stamp: 6, context: 7 }
+            .write(&mut raw);
         let expected =
-            [1, 0, 2, 3, 4, 0, 0, 0, 5, 0, 0, 0, 6, 0, 0, 0, 0, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0];
-        assert_eq!((VERSION, header.raw()), (1, &expected));
+            [1, 0, 2, 3, 4, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0, 6, 0, 0, 0, 0, 0, 0, 0, 7, 0, 0, 0];
+        assert_eq!((VERSION, raw), (1, expected));
+        let Header { kind, credit, sequence, tag, stamp, context } = Header::read(&raw);
+        assert_eq!((kind, credit, sequence, tag, stamp, context), (1, 0x302, 4, 5, 6, 7));
         let sizes =
             [size_of::<Offer>(), size_of::<Invitation>(), size_of::<Abort>(), size_of::<Query>()];
         assert_eq!((sizes, size_of::<Hello>()), ([24, 8, 16, 32], 48));

@@ -9,6 +9,7 @@ mod grant;
 mod link;
 mod mapping;
 mod one_sided;
+mod prefetch;
 mod ring;
 mod socket;
 mod sync;

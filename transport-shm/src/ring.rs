@@ -12,12 +12,17 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use weftlink_transport::{HEADER_BYTES, Header};
 
+use crate::prefetch;
 use crate::sync::{AtomicU32, AtomicU64, Bytes, Padded};
 
 const SLOTS: u32 = if cfg!(loom) { 2 } else { 256 };
 const DATA_BYTES: u32 = if cfg!(loom) { 512 } else { 512 << 10 };
 /// Large enough for a copy to reach full speed, and small enough that both cores copy at once.
 pub(crate) const MAX_PAYLOAD: usize = if cfg!(loom) { 256 } else { 32 << 10 };
+
+/// How many slots ahead each end prefetches.
+const WRITE_AHEAD: u32 = 12;
+const READ_AHEAD: u32 = 4;
 
 const SLOT_BODY_BYTES: usize = 124;
 const INLINE_PAYLOAD: usize = SLOT_BODY_BYTES - HEADER_BYTES;
@@ -128,11 +133,13 @@ impl Producer {
             } else {
                 ring.data.write(offset, payload);
             }
-            slot.body.write(0, header);
+            slot.body.write_header(header);
         }
         let flag = if kind == RecordKind::Notification { NOTIFICATION } else { 0 };
         slot.word.store(self.produced.lap() << LAP_SHIFT | flag | payload.len() as u32, Release);
         self.produced = next;
+        // Taking a line from the consumer's core is slow, and stores wait for it in order.
+        prefetch::to_write(&ring.slots[(next.slots.wrapping_add(WRITE_AHEAD) % SLOTS) as usize]);
         true
     }
 
@@ -189,8 +196,8 @@ impl Consumer {
         // Only a process that scribbles on the ring gives a longer one.
         let len = ((arrival.0 & LEN_MASK) as usize).min(MAX_PAYLOAD);
         let slot = self.taken.slot(ring);
-        let offset;
-        (offset, self.taken) = self.taken.after(len);
+        prefetch::to_read(&ring.slots[(self.taken.slots.wrapping_add(READ_AHEAD) % SLOTS) as usize]);
+        let offset; (offset, self.taken) = self.taken.after(len);
         // SAFETY: the producer published these bytes and leaves them alone until `release`, and
         // `after` keeps them within the ring.
         unsafe {

@@ -8,6 +8,7 @@ pub(crate) use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 pub(crate) use weftlink_transport::fence as asymmetric;
+use weftlink_transport::{Header, copy};
 
 /// Keeps a value off the cache lines of its neighbours, which some CPUs fetch in pairs.
 #[derive(Default)]
@@ -37,8 +38,21 @@ impl<const N: usize> Bytes<N> {
         // SAFETY: the caller's promise.
         unsafe {
             let target = self.bytes.get().cast::<u8>().add(offset);
-            weftlink_transport::copy::bytes(source.as_ptr(), target, source.len());
+            copy::bytes(source.as_ptr(), target, source.len());
         }
+    }
+
+    /// # Safety
+    /// A header fits in `N`, and nobody else is using its place at the start.
+    #[inline(always)]
+    pub(crate) unsafe fn write_header(&self, header: &Header) {
+        #[cfg(loom)]
+        self.witnesses(0, header.len()).iter().for_each(|cell| cell.with_mut(|_| ()));
+        // SAFETY: the caller's promise.
+        copy::set_header_words(
+            unsafe { &mut *self.bytes.get().cast() },
+            copy::header_words(header),
+        );
     }
 
     /// # Safety

@@ -1,4 +1,4 @@
-//! The copy that every message takes.
+//! The copies that every message takes.
 
 /// Copies `len` bytes, without the call to `memcpy` where that would cost more than the copy.
 ///
@@ -25,6 +25,38 @@ pub unsafe fn bytes(source: *const u8, target: *mut u8, len: usize) {
             _ => target.copy_from_nonoverlapping(source, len),
         }
     }
+}
+
+/// A header as three 64-bit words and one of 32 bits.
+///
+/// A load that spans several recent stores cannot be forwarded from them. It waits until they have
+/// reached the cache, and so for every earlier store, which may be on its way to another core. So
+/// whoever writes a header and whoever copies it both go by these words.
+pub type HeaderWords = ([u64; 3], u32);
+
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
+/// Loads each word by itself.
+#[inline(always)]
+pub fn header_words(header: &crate::Header) -> HeaderWords {
+    let start = header.as_ptr();
+    // SAFETY: the words fill the header's 28 bytes, and need no alignment. Volatile loads are not
+    // merged into wider ones.
+    unsafe {
+        let word = |offset| start.add(offset).cast::<Unaligned<u64>>().read_volatile().0;
+        ([word(0), word(8), word(16)], start.add(24).cast::<Unaligned<u32>>().read_volatile().0)
+    }
+}
+
+/// Stores whole words.
+#[inline(always)]
+pub fn set_header_words(header: &mut crate::Header, (words, last): HeaderWords) {
+    for (index, word) in words.into_iter().enumerate() {
+        header[8 * index..][..8].copy_from_slice(&word.to_ne_bytes());
+    }
+    header[24..].copy_from_slice(&last.to_ne_bytes());
 }
 
 #[cfg(test)]

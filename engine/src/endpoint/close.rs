@@ -23,8 +23,7 @@ impl Endpoint {
 
     /// Says goodbye to each peer that has nothing more coming, and returns whether it is all over.
     pub(crate) fn finish_closing(&mut self) -> bool {
-        let ops = &self.core.ops;
-        if ops.table.iter().any(|(id, op)| id != ops.spare && !op.is_complete()) {
+        if self.core.ops.table.iter().any(|(_, op)| !op.is_complete()) {
             return false;
         }
         let mut drained = true;

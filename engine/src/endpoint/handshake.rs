@@ -200,9 +200,10 @@ impl Endpoint {
         };
         let &(kind, ref payload) = handshake.outbox.front()?;
         let (sequence, context) = (handshake.next_sequence, wire::VERSION.into());
-        let header = Header { kind, sequence, context, ..Header::default() };
+        let mut header = weftlink_transport::Header::default();
+        Header { kind, sequence, context, ..Header::default() }.write(&mut header);
         // After an error the link's end is reported by a poll.
-        let post = lane.transport.send(link, header.raw(), payload, SendOptions::default());
+        let post = lane.transport.send(link, &header, payload, SendOptions::default());
         if matches!(post, Ok(Post::Busy) | Err(_)) {
             return None;
         }

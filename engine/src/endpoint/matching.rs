@@ -184,6 +184,16 @@ impl Core {
         if self.matcher.backlogged.is_empty() {
             return None;
         }
+        self.search_unexpected(selector.peer, selector.context, selector.tag)
+    }
+
+    fn search_unexpected(
+        &self,
+        peer: Option<PeerId>,
+        context: u32,
+        tag: Option<u64>,
+    ) -> Option<(PeerId, usize)> {
+        let selector = Selector { peer, context, tag };
         let oldest = |from: PeerId| {
             let queue = &self.peers.get(from)?.queues.unexpected;
             let index =

@@ -2,36 +2,14 @@
 
 use std::task::Waker;
 
-use slotmap::{Key as _, KeyData, SlotMap};
-use weftlink_transport::{Key, Local, RegionId, RemoteId, Token};
+use slotmap::Key as _;
+use weftlink_transport::{Key, Local, RegionId, RemoteId};
 
+pub(super) use super::op_table::OpId;
+use super::op_table::OpTable;
 use super::rma::WindowQuery;
 use super::{Combine, Endpoint, Envelope, PeerId};
 use crate::{Error, Result};
-
-const MAX_OPS: usize = 4 << 20;
-
-slotmap::new_key_type! {
-    /// Carries a generation, so that a late message for an earlier op finds nothing.
-    pub(super) struct OpId;
-}
-
-impl OpId {
-    #[inline(always)]
-    pub(super) fn bits(self) -> u64 {
-        self.data().as_ffi()
-    }
-
-    #[inline(always)]
-    pub(super) fn from_bits(bits: u64) -> Self {
-        KeyData::from_ffi(bits).into()
-    }
-
-    #[inline(always)]
-    pub(super) fn token(self) -> Token {
-        Token(self.bits())
-    }
-}
 
 /// Names a posted operation until its outcome is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -173,6 +151,10 @@ impl Op {
         }
     }
 
+    pub(super) fn vacant() -> Self {
+        Self::new(Role::Send, PeerId::null(), Envelope::default(), std::ptr::null_mut(), 0)
+    }
+
     #[inline(always)]
     pub(super) fn is_complete(&self) -> bool {
         self.stage == Stage::Ended && self.holds == 0
@@ -203,7 +185,7 @@ impl Op {
 
 #[derive(Default)]
 pub(super) struct Ops {
-    pub(super) table: SlotMap<OpId, Op>,
+    pub(super) table: OpTable,
     /// Ops whose outcome nobody will take, with the buffers to free after them.
     pub(super) detached: Vec<(OpId, Option<Box<dyn Send>>)>,
     /// How many ops have a waker.
@@ -212,17 +194,19 @@ pub(super) struct Ops {
     pub(super) woken: Vec<Waker>,
     /// Something has happened that a sleeping thread should look at.
     pub(super) stirred: bool,
-    /// An op for the next small send, which needs a token before it knows whether it needs an op.
-    pub(super) spare: OpId,
 }
 
 impl Ops {
+    /// Adds the op that `make` builds. Building it in its place saves a copy, whose wide loads
+    /// would wait for the narrow stores before them.
     #[inline(always)]
-    pub(super) fn insert(&mut self, op: Op) -> Result<OpId> {
-        if self.table.len() >= MAX_OPS {
-            return Err(Error::TooManyRequests { limit: MAX_OPS });
-        }
-        Ok(self.table.insert(op))
+    pub(super) fn insert(&mut self, make: impl FnOnce() -> Op) -> Result<OpId> {
+        let Some((id, op)) = self.table.claim() else {
+            return Err(Error::TooManyRequests { limit: OpTable::LIMIT });
+        };
+        // A vacant op owns nothing.
+        std::mem::forget(std::mem::replace(op, make()));
+        Ok(id)
     }
 
     /// The op, unless it has ended.

@@ -116,7 +116,9 @@ impl Peer {
         header.sequence = self.next_sequence;
         header.credit = self.credit.owed();
         lane.warm();
-        match lane.transport.send(self.link, header.raw(), payload, options) {
+        let mut raw = weftlink_transport::Header::default();
+        header.write(&mut raw);
+        match lane.transport.send(self.link, &raw, payload, options) {
             Ok(Post::Busy) => Post::Busy,
             Ok(post) => {
                 self.next_sequence = self.next_sequence.wrapping_add(1);

@@ -121,37 +121,38 @@ impl Endpoint {
     #[inline(always)]
     fn poll_lane(&mut self, index: usize) -> bool {
         let Lane { transport, links, warmth, cooling, attributes, .. } = &mut self.lanes[index];
-        let Some(event) = transport.poll() else {
-            *warmth -= *cooling;
-            return false;
-        };
-        match event {
-            Event::Message { link: id, header, payload } => {
-                let (link, header) = (&mut links[id.0 as usize], Header::read(header));
+        // The event is matched where it lies: see `copy::HeaderWords` for what a move would cost.
+        match transport.poll() {
+            None => {
+                *warmth -= *cooling;
+                return false;
+            }
+            Some(Event::Message { link: id, header: raw, payload }) => {
+                let (link, header) = (&mut links[id.0 as usize], Header::read(raw));
                 let result = match link.user {
                     LinkUser::Peer(peer) if link.reorder.admit(&header) => {
-                        self.core.on_message(peer, &header, payload)
+                        self.core.on_message(peer, header, payload)
                     }
                     _ => {
                         let ordered = attributes.capabilities.contains(Capabilities::ORDERED);
-                        link.reorder.keep(header, payload, ordered)
+                        link.reorder.keep(Header::read(raw), payload, ordered)
                     }
                 };
                 if result.is_err() || !link.reorder.is_empty() {
                     self.deliver_kept(index, id, result);
                 }
             }
-            Event::Completed { token, result } => {
-                self.core.on_completed(OpId::from_bits(token.0), result)
+            Some(Event::Completed { token, result }) => {
+                self.core.on_completed(OpId::from_bits(token.0), result);
             }
-            Event::Notified { link, value } => {
+            Some(Event::Notified { link, value }) => {
                 if let LinkUser::Peer(peer) = links[link.0 as usize].user {
                     self.core.on_notified(peer, value);
                 }
             }
-            Event::Accepted { link } => self.await_hello(index, link),
-            Event::Closed { link, cause } => self.end_link(index, link, &cause, false),
-            _ => {}
+            Some(Event::Accepted { link }) => self.await_hello(index, link),
+            Some(Event::Closed { link, cause }) => self.end_link(index, link, &cause, false),
+            Some(_) => {}
         }
         self.lanes[index].warm();
         true
@@ -164,7 +165,7 @@ impl Endpoint {
             let link = &mut self.lanes[lane].links[id.0 as usize];
             let Some((header, payload)) = link.reorder.pop() else { break };
             result = match link.user {
-                LinkUser::Peer(peer) => self.core.on_message(peer, &header, &payload),
+                LinkUser::Peer(peer) => self.core.on_message(peer, header, &payload),
                 _ => self.on_greeting((lane, id), &header, &payload),
             };
         }
@@ -188,16 +189,16 @@ impl Endpoint {
 
 impl Core {
     #[inline(always)]
-    fn on_message(&mut self, from: PeerId, header: &Header, payload: &[u8]) -> Result<(), Fault> {
+    fn on_message(&mut self, from: PeerId, header: Header, payload: &[u8]) -> Result<(), Fault> {
         let peer = &mut self.peers[from];
         peer.credit.regain(header.credit);
         if !peer.sends.is_empty() {
             self.activate(from);
         }
         if header.kind == kind::EAGER {
-            self.on_eager(from, header, payload)
+            self.on_eager(from, &header, payload)
         } else {
-            self.on_other_message(from, header, payload)
+            self.on_other_message(from, &{ header }, payload)
         }
     }
 

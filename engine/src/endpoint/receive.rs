@@ -79,10 +79,13 @@ impl Endpoint {
         self.core.check_context(envelope.context, envelope.tag)?;
         let role = Role::Receive { any_tag: selector.tag.is_none() };
         let from = selector.peer.unwrap_or_default();
-        let mut op = Op::new(role, from, envelope, sink.buffer.cast(), sink.buffer.len());
-        op.combine = sink.combine;
+        let Sink { buffer, combine } = sink;
+        let op =
+            move || Op { combine, ..Op::new(role, from, envelope, buffer.cast(), buffer.len()) };
         if let Some((from, index)) = self.core.find_unexpected(&selector) {
-            return self.receive_unexpected(op, from, index);
+            let id = self.core.ops.insert(op)?;
+            self.receive_unexpected(id, from, index);
+            return Ok(Ticket::of(id));
         }
         self.expect_from(&selector)?;
         let id = self.core.ops.insert(op)?;
@@ -104,8 +107,7 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn receive_unexpected(&mut self, op: Op, from: PeerId, index: usize) -> Result<Ticket> {
-        let id = self.core.ops.insert(op)?;
+    fn receive_unexpected(&mut self, id: OpId, from: PeerId, index: usize) {
         let len = self.core.peers[from].queues.unexpected[index].announcement.len;
         if self.core.check_fits(id, from, len)
             && let Some(message) = self.core.dequeue_unexpected(from, index)
@@ -120,7 +122,6 @@ impl Endpoint {
                 self.pump_now(from, false);
             }
         }
-        Ok(Ticket::of(id))
     }
 
     /// The message that a receive would get now, which stays where it is.
@@ -207,7 +208,7 @@ impl Core {
                 return self.start_receive(id, from, message, data);
             }
         }
-        self.on_unmatched(from, message, data)
+        self.on_unmatched(from, Announcement { ..message }, data)
     }
 
     #[inline(never)]

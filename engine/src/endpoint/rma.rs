@@ -237,7 +237,7 @@ impl Pump<'_> {
 impl Core {
     pub(super) fn on_put(&mut self, _: PeerId, header: &Header, data: &[u8]) -> Result<(), Fault> {
         // If the window has been dropped, the next flush says so.
-        if let Some(window) = self.windows.get(&{ header.tag }) {
+        if let Some(window) = self.windows.get(&header.tag) {
             // SAFETY: the range is checked, and no reference into a window is ever handed out.
             unsafe {
                 weftlink_transport::copy::bytes(

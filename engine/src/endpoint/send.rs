@@ -1,8 +1,8 @@
 //! Sending: a message that fits one payload goes whole, and any other is offered.
 
-use slotmap::Key as _;
 use weftlink_transport::{Access, Key, Memory, MemoryKind, Post, SendOptions};
 
+use super::lane::LOOPBACK;
 use super::op::{Op, OpId, Role, Stage};
 use super::peer::{self, State};
 use super::pump::{Busy, Pump};
@@ -63,61 +63,40 @@ impl Endpoint {
             more = earlier >= SENDS_BEFORE_BATCHING;
         }
         let lane = &mut self.lanes[peer.lane];
-        let mut op = Op::new(Role::Send, to, envelope, data.cast_mut().cast(), data.len());
-        let spare = self.core.ops.spare;
+        let op = move || Op::new(Role::Send, to, envelope, data.cast_mut().cast(), data.len());
         if peer.state == State::Ready
             && data.len() <= lane.fragment.min(lane.eager_limit)
             && peer.sends.is_empty()
             && peer.urgent.is_empty()
             && peer.credit.affords(data.len())
-            && !spare.is_null()
+            && let Some(next) = self.core.ops.table.next_id()
         {
-            let options = SendOptions { token: Some(spare.token()), more };
+            let options = SendOptions { token: Some(next.token()), more };
             // SAFETY: the caller's promise.
             let post = peer.post(lane, envelope.header(kind::EAGER), unsafe { &*data }, options);
             // An endpoint's own messages need a poll, which a sleeping thread must hear of.
-            self.core.ops.stirred |= peer.lane == super::lane::LOOPBACK;
+            self.core.ops.stirred |= peer.lane == LOOPBACK || post == Post::Pending;
             if post != Post::Busy {
                 peer.credit.spend(data.len());
                 if post == Post::Done {
                     return Ok(Ticket::DONE);
                 }
-                (op.stage, op.holds) = (Stage::Ended, 1);
-                return Ok(self.use_spare(op));
+                let held = || Op { stage: Stage::Ended, holds: 1, ..op() };
+                return self.core.ops.insert(held).map(Ticket::of);
             }
         }
-        self.queue(op, more)
-    }
-
-    #[inline(never)]
-    fn use_spare(&mut self, op: Op) -> Ticket {
-        let id = std::mem::take(&mut self.core.ops.spare);
-        self.core.ops.table[id] = op;
-        self.core.ops.stirred = true;
-        self.replace_spare();
-        Ticket::of(id)
-    }
-
-    fn replace_spare(&mut self) {
-        let mut spare =
-            Op::new(Role::Send, PeerId::null(), Envelope::default(), std::ptr::null_mut(), 0);
-        // Held and ended, so that nothing that is done to a ticket can touch it.
-        (spare.stage, spare.holds) = (Stage::Ended, 1);
-        self.core.ops.spare = self.core.ops.insert(spare).unwrap_or_default();
+        self.queue(op(), more)
     }
 
     /// Puts an op at the end of its peer's queue, connecting if need be.
     #[inline(never)]
     pub(super) fn queue(&mut self, op: Op, more: bool) -> Result<Ticket> {
-        if self.core.ops.spare.is_null() {
-            self.replace_spare();
-        }
         let to = op.peer;
         if self.core.peers.get(to).is_some_and(|peer| peer.state == State::Unconnected) {
             self.connect(to);
         }
         self.check_peer(to)?;
-        let id = self.core.ops.insert(op)?;
+        let id = self.core.ops.insert(|| op)?;
         self.core.peers[to].sends.push_back(id);
         self.pump_now(to, more);
         Ok(Ticket::of(id))

@@ -15,7 +15,11 @@ pub(crate) fn bad(message: impl ToString) -> Failed {
 
 #[inline(always)]
 pub(crate) fn required<T>(name: &str, pointer: *mut T) -> Result<NonNull<T>, Failed> {
-    NonNull::new(pointer).ok_or_else(|| bad(format_args!("{name} is NULL")))
+    #[cold]
+    fn null(name: &str) -> Failed {
+        bad(format_args!("{name} is NULL"))
+    }
+    NonNull::new(pointer).ok_or_else(|| null(name))
 }
 
 /// # Safety
