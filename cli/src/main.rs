@@ -1,10 +1,15 @@
 //! The `weftlink` command.
 
+mod backends;
+mod bench;
+mod check;
+mod error;
+mod info;
+mod job;
 mod launch;
+mod output;
 mod run;
 
-use std::fmt::Display;
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -21,24 +26,23 @@ struct Arguments {
 enum Command {
     /// Start a program as the ranks of a job on this host
     Run(run::Run),
+    /// Measure an operation at each size, and check its results
+    Bench(bench::Bench),
+    /// Run the conformance suite on the backends
+    Check(check::Check),
+    /// List the backends and their devices, and why any is unavailable
+    Info,
 }
 
 fn main() -> ExitCode {
-    match Arguments::parse().command {
-        Command::Run(run) => run.execute(),
-    }
-}
-
-/// Reads the value of `--backend`.
-fn parse_backend(name: &str) -> Result<String, String> {
-    match name.trim() {
-        "" => Err("a backend's name cannot be empty".to_owned()),
-        name => Ok(name.to_owned()),
-    }
-}
-
-/// Prints a line on stderr: in one write, so that ranks' output cannot split it, and without
-/// panicking if nobody reads.
-fn report(message: impl Display) {
-    let _ = std::io::stderr().write_all(format!("weftlink: {message}\n").as_bytes());
+    let outcome = match Arguments::parse().command {
+        Command::Run(run) => Ok(run.execute()),
+        Command::Bench(bench) => bench.execute(),
+        Command::Check(check) => check.execute(),
+        Command::Info => info::execute(),
+    };
+    outcome.unwrap_or_else(|error| {
+        output::report(error);
+        ExitCode::FAILURE
+    })
 }

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::process::ExitCode;
 
+use crate::backends::parse_backend;
 use crate::launch::{Launch, launch, parse_ranks};
 
 #[derive(clap::Args)]
@@ -12,8 +13,8 @@ pub(crate) struct Run {
     #[arg(allow_negative_numbers = true)]
     ranks: usize,
 
-    /// Use this backend alone
-    #[arg(long, value_name = "NAME", value_parser = crate::parse_backend)]
+    /// Use only this backend, or these, separated by commas
+    #[arg(long, value_name = "NAME", value_parser = parse_backend)]
     backend: Option<String>,
 
     /// Let every rank run on any core, even when there are enough to give each its own

@@ -101,7 +101,7 @@ fn secret_text() -> Result<String, weftlink_bootstrap::Error> {
 
 /// While the socket is open the kernel gives its port to nobody who asks for a free one. It does
 /// not listen, so rank 0, which also allows reuse, can.
-fn reserve_port() -> io::Result<(Socket, SocketAddr)> {
+pub(crate) fn reserve_port() -> io::Result<(Socket, SocketAddr)> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
     // Only now, or two launchers could be given the same port.

@@ -13,7 +13,7 @@ use super::blame::{Blame, Ending};
 use super::ranks::Ranks;
 use super::signals::{Relay, Signals};
 use super::{Error, Launch, failed_to, processes};
-use crate::report;
+use crate::output::report;
 
 /// After a rank fails, how long the others have to report their own errors, and then again to
 /// obey SIGTERM.

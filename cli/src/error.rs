@@ -1,0 +1,43 @@
+//! Why a subcommand failed.
+
+use std::io;
+
+use weftlink::transport::settings::SettingError;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Library(#[from] weftlink::Error),
+    #[error(transparent)]
+    StartUp(#[from] weftlink::StartUpError),
+    #[error(transparent)]
+    Transport(#[from] weftlink::transport::Error),
+    #[error(transparent)]
+    Setting(#[from] SettingError),
+    #[error("backend {name} is unavailable: {}", crate::backends::why_left_out(name))]
+    LeftOut { name: &'static str },
+    #[error("-n is {asked}, but the launcher started {started} ranks; leave -n out")]
+    RanksDisagree { asked: usize, started: usize },
+    #[error("--min-bytes is {min}, which is above --max-bytes, {max}; swap them")]
+    EmptyRange { min: usize, max: usize },
+    #[error("cannot allocate {bytes} bytes; lower --max-bytes")]
+    OutOfMemory { bytes: usize },
+    #[error("cannot find this program to start copies of it: {0}; mount /proc")]
+    OwnPath(io::Error),
+    #[error("cannot write to standard output: {0}")]
+    Output(io::Error),
+    /// Every rank has reached this conclusion, so only rank 0 prints it.
+    #[error("{0}")]
+    Verdict(String),
+}
+
+impl Error {
+    pub(crate) fn other_arguments(rank: usize) -> Self {
+        Self::Verdict(format!(
+            "rank {rank} was asked to do something else than rank 0; \
+             give every rank the same arguments, settings and build"
+        ))
+    }
+}
