@@ -37,7 +37,7 @@ impl SizeArguments {
     }
 }
 
-/// The sizes that an operation can have. As in nccl-tests, a size is that of a rank's larger buffer.
+/// The sizes that an operation can have. As in nccl-tests, they count a rank's larger buffer.
 #[derive(Clone, Copy)]
 pub(super) enum Sizes {
     Only(usize),

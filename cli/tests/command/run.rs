@@ -1,14 +1,11 @@
 //! `weftlink run`, with real processes.
 
-mod launcher;
-
 use std::collections::BTreeSet;
 use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 
-use launcher::{Launcher, PATIENCE, attach_terminal, await_state, finish, ignore, run, shell};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{kill, killpg};
@@ -16,6 +13,10 @@ use nix::unistd::Pid;
 use socket2::{Domain, Socket, Type};
 use weftlink_bootstrap::{Job, Rendezvous, under_launcher};
 use weftlink_transport::settings::Settings;
+
+use crate::launcher::{
+    Launcher, PATIENCE, attach_terminal, await_state, finish, ignore, run, shell,
+};
 
 /// Waits in a way that lets a shell run its traps at once.
 const IDLE: &str = "while :; do sleep 600 & wait; done";
@@ -81,7 +82,7 @@ fn ranks_find_each_other() {
     }
     let mut command = run(&["-n", "5", "--"]);
     command.arg(std::env::current_exe().unwrap());
-    let outcome = finish(command.args(["--exact", "ranks_find_each_other", "--nocapture"]));
+    let outcome = finish(command.args(["--exact", "run::ranks_find_each_other", "--nocapture"]));
     assert_eq!(outcome.code, Some(0), "{outcome:?}");
     assert_eq!(outcome.lines.concat().matches("gathered [0, 1, 2, 3, 4]").count(), 5);
 }
@@ -297,6 +298,7 @@ fn bad_arguments_are_explained() {
         (&["-n", "-2", "true"], 2, "must be from 1 to"),
         (&["-n", "2"], 2, "<PROGRAM>"),
         (&["-n", "2", "--backend", "", "true"], 2, "--backend"),
+        (&["-n", "2", "--backend", "udp", "true"], 2, "\"udp\"; this build has: shm, tcp"),
         (&["-n", "2", "/no/such/program"], 127, "\"/no/such/program\" as rank 0: No such file"),
         (&["-n", "2", "/dev/null"], 126, "Permission denied"),
     ] {

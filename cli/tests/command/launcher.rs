@@ -16,10 +16,19 @@ use nix::unistd::{Pid, setsid};
 /// A wait that only a broken test reaches.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
-/// `weftlink run`, in a session of its own, whatever terminal and signals the tests inherited.
-pub(crate) fn run(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_weftlink"));
-    command.arg("run").args(arguments).env_remove("WEFTLINK_SECRET").env_remove("WEFTLINK_BACKEND");
+pub(crate) const WEFTLINK: &str = env!("CARGO_BIN_EXE_weftlink");
+
+/// The command, with these arguments separated by spaces. It is in a session of its own, whatever
+/// terminal, signals and settings the tests inherited.
+pub(crate) fn weftlink(arguments: &str) -> Command {
+    let mut command = Command::new(WEFTLINK);
+    command.args(arguments.split_whitespace());
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"WEFTLINK_") {
+            command.env_remove(name);
+        }
+    }
+    command.env("WEFTLINK_TIMEOUT", PATIENCE.as_secs().to_string());
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     for signal in [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP] {
         set_disposition(&mut command, signal, SigHandler::SigDfl);
@@ -29,10 +38,18 @@ pub(crate) fn run(arguments: &[&str]) -> Command {
     command
 }
 
-/// A job whose ranks run `script`, with `$R` as their rank.
+pub(crate) fn run(arguments: &[&str]) -> Command {
+    let mut command = weftlink("run");
+    command.args(arguments);
+    command
+}
+
+/// A job whose ranks run `script`, with `$R` as their rank and `$W` as the command.
 pub(crate) fn shell(ranks: usize, script: &str) -> Command {
     let script = format!("ulimit -c 0; R=$WEFTLINK_RANK; {script}");
-    run(&["-n", &ranks.to_string(), "--", "sh", "-c", &script])
+    let mut command = run(&["-n", &ranks.to_string(), "--", "sh", "-c", &script]);
+    command.env("W", WEFTLINK);
+    command
 }
 
 pub(crate) fn ignore(command: &mut Command, signal: Signal) {
@@ -46,19 +63,26 @@ fn set_disposition(command: &mut Command, signal: Signal, disposition: SigHandle
     };
 }
 
-/// Gives the command a controlling terminal as its stdin, and returns the keyboard's end.
-pub(crate) fn attach_terminal(command: &mut Command) -> File {
+/// A new terminal: the user's end, and the program's.
+pub(crate) fn open_terminal() -> (File, File) {
     // Not `openpty`, whose descriptors would leak into other tests' jobs and prevent a hang-up.
     let keyboard = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
     grantpt(&keyboard).and_then(|()| unlockpt(&keyboard)).unwrap();
     let mut options = File::options();
     options.read(true).write(true).custom_flags(libc::O_NOCTTY);
-    command.stdin(options.open(ptsname_r(&keyboard).unwrap()).unwrap());
+    let terminal = options.open(ptsname_r(&keyboard).unwrap()).unwrap();
+    (std::os::fd::OwnedFd::from(keyboard).into(), terminal)
+}
+
+/// Gives the command a controlling terminal as its stdin, and returns the keyboard's end.
+pub(crate) fn attach_terminal(command: &mut Command) -> File {
+    let (keyboard, terminal) = open_terminal();
+    command.stdin(terminal);
     // SAFETY: only a system call runs between fork and exec, and it takes no pointer.
     unsafe {
         command.pre_exec(|| Ok(nix::Error::result(libc::ioctl(0, libc::TIOCSCTTY, 0)).map(drop)?));
     }
-    std::os::fd::OwnedFd::from(keyboard).into()
+    keyboard
 }
 
 /// A launcher that is running. Dropping it kills it.

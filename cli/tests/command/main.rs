@@ -1,0 +1,10 @@
+//! The `weftlink` command, with real processes.
+
+mod bench;
+mod check;
+mod conjugate_gradient;
+mod info;
+mod job;
+mod launcher;
+mod printed;
+mod run;
