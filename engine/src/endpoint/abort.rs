@@ -111,7 +111,7 @@ impl Core {
                 self.tell(peer, Header::new(kind::WITHDRAW, id.bits(), 0), &[], None);
             }
             // The pump skips an op that has ended, and a late reply finds nothing.
-            _ => {}
+            _ => self.activate(peer),
         }
         self.ops.fail(id, error);
     }

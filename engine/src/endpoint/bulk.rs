@@ -127,8 +127,9 @@ impl Pump<'_> {
     /// The sender's side.
     pub(super) fn push(&mut self, id: OpId) -> Result<(), Busy> {
         let Some(op) = self.ops.live(id) else { return Ok(()) };
+        let invitation = op.extra.as_ref().and_then(|extra| extra.invitation);
         let (piece, notify) =
-            op.extra.as_ref().map_or((0, None), |extra| (extra.piece, extra.notification));
+            invitation.map_or((0, None), |asked| (asked.piece as usize, Some(asked.notification)));
         if (1..=self.lane.attributes.max_transfer).contains(&piece) {
             self.import(id, Access::WRITE);
         }
@@ -173,10 +174,10 @@ impl Core {
             return Err(MALFORMED);
         }
         (op.stage, op.partner) = (Stage::Accepted, header.stamp);
-        if let Some((Invitation { piece, notification }, key)) = wire::split(payload) {
+        if let Some((invitation, key)) = wire::split(payload) {
             let extra = op.extra();
             extra.key = Key::try_from(key).or(Err(MALFORMED))?;
-            (extra.piece, extra.notification) = (piece as usize, Some(notification));
+            extra.invitation = Some(invitation);
         }
         self.peers[from].bulk.push_back(Bulk::Push(id));
         self.activate(from);

@@ -238,6 +238,11 @@ impl Endpoint {
         links
     }
 
+    /// Whether the other end could be using a link already. It cannot before we have spoken on it.
+    pub(super) fn may_have_selected(&mut self, other_end: EndpointId) -> bool {
+        !self.handshakes_with(other_end, |handshake| handshake.next_sequence > 0).is_empty()
+    }
+
     pub(super) fn end_handshakes_with(&mut self, other_end: EndpointId) {
         for (lane, link) in self.handshakes_with(other_end, |_| true) {
             self.close_greeting(lane, link);
@@ -255,8 +260,7 @@ impl Endpoint {
             && let Some(other_end) = handshake.other_end()
             && let Some(&peer) = self.core.peer_ids.get(&other_end)
             && self.core.peers[peer].state == State::Connecting
-            // The other end cannot have selected a link on which we have not yet signed.
-            && self.handshakes_with(other_end, |other| other.next_sequence > 0).is_empty()
+            && !self.may_have_selected(other_end)
         {
             self.lose_peer(peer, self.core.peers[peer].lost(cause), false);
         }

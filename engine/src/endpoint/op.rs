@@ -9,6 +9,7 @@ pub(super) use super::op_table::OpId;
 use super::op_table::OpTable;
 use super::rma::WindowQuery;
 use super::{Combine, Endpoint, Envelope, PeerId};
+use crate::wire::Invitation;
 use crate::{Error, Result};
 
 /// Names a posted operation until its outcome is taken.
@@ -106,10 +107,10 @@ pub(super) struct Extra {
     pub(super) exposed: Option<RegionId>,
     pub(super) own_key: Key,
     pub(super) direct: Option<Direct>,
-    /// The value in the notifications of its writes.
+    /// For the sender, how the receiver wants the rest written.
+    pub(super) invitation: Option<Invitation>,
+    /// For the receiver, the value in the notifications of those writes.
     pub(super) notification: Option<u32>,
-    /// For the sender, the length of each write.
-    pub(super) piece: usize,
     /// For the receiver, the writes that are still to come.
     pub(super) pieces_left: usize,
     /// All but the eager part has been read or written.

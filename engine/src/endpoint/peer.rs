@@ -259,6 +259,10 @@ impl Endpoint {
                 self.core.peers[id].state = State::Connecting;
                 self.say_hello(id, lane, link);
             }
+            // It may have connected to us, sent its messages and left, with that link still unread.
+            Err(_) if self.may_have_selected(self.core.peers[id].id) => {
+                self.core.peers[id].state = State::Connecting;
+            }
             Err(error) => self.lose_peer(id, error, false),
         }
     }

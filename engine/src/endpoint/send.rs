@@ -95,6 +95,14 @@ impl Endpoint {
         if self.core.peers.get(to).is_some_and(|peer| peer.state == State::Unconnected) {
             self.connect(to);
         }
+        // A rank that only sends has had no reason to poll, so credit may be waiting for it.
+        if self.core.peers.get(to).is_some_and(|peer| {
+            peer.sends.is_empty()
+                && !peer.credit.affords(op.len.min(self.lanes[peer.lane].eager_limit))
+        }) {
+            self.catch_up();
+            self.core.check_context(op.envelope.context, op.envelope.tag)?;
+        }
         self.check_peer(to)?;
         let id = self.core.ops.insert(|| op)?;
         self.core.peers[to].sends.push_back(id);
@@ -157,9 +165,8 @@ impl Pump<'_> {
             if is_mapped || self.config.crowded || self.lane.one_sided_is_faster(op.len) {
                 let memory = Memory { address: op.buffer, len: op.len, kind };
                 // SAFETY: the region is deregistered before the buffer goes back to its owner.
-                if let Some((region, key)) =
-                    unsafe { self.lane.expose(&memory, Access::READ, self.peer.link) }
-                {
+                let exposed = unsafe { self.lane.expose(&memory, Access::READ, self.peer.link) };
+                if let Some((region, key)) = exposed {
                     let extra = op.extra();
                     (extra.lane, extra.exposed, extra.own_key) =
                         (self.peer.lane, Some(region), key);
