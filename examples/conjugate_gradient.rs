@@ -147,7 +147,7 @@ fn run() -> Result<(), Box<dyn std::error::Error>> {
     let world = weftlink::init()?;
     let Solution { u, iterations, residual, error } = solve(&world, side)?;
     if world.rank() == 0 {
-        println!("{side} x {side} unknowns, {} rows on rank 0 of {}", u.len() / side, world.size());
+        println!("{side} x {side} unknowns, of which rank 0 of {} has {}", world.size(), u.len());
         println!("{iterations} iterations, residual {residual:.2e}, error {error:.2e}");
     }
     Ok(())
