@@ -21,8 +21,8 @@ const DATA_BYTES: u32 = if cfg!(loom) { 512 } else { 512 << 10 };
 pub(crate) const MAX_PAYLOAD: usize = if cfg!(loom) { 256 } else { 32 << 10 };
 
 /// How many slots ahead each end prefetches.
-const WRITE_AHEAD: u32 = 12;
-const READ_AHEAD: u32 = 4;
+const WRITE_AHEAD: u32 = 32;
+const READ_AHEAD: u32 = 16;
 
 const SLOT_BODY_BYTES: usize = 124;
 const INLINE_PAYLOAD: usize = SLOT_BODY_BYTES - HEADER_BYTES;
@@ -174,13 +174,20 @@ impl Arrival {
 #[derive(Default)]
 pub(crate) struct Consumer {
     taken: Position,
+    /// How many of the next slots have been prefetched, or `None` if this end has had to wait for
+    /// the next one. Reading ahead of a producer that is no faster only takes its lines away.
+    read_ahead: Option<u32>,
 }
 
 impl Consumer {
     #[inline(always)]
-    pub(crate) fn peek(&self, ring: &Ring) -> Option<Arrival> {
+    pub(crate) fn peek(&mut self, ring: &Ring) -> Option<Arrival> {
         let word = self.taken.slot(ring).word.load(Acquire);
-        (word >> LAP_SHIFT == self.taken.lap()).then_some(Arrival(word))
+        if word >> LAP_SHIFT != self.taken.lap() {
+            self.read_ahead = None;
+            return None;
+        }
+        Some(Arrival(word))
     }
 
     /// Lends the next record.
@@ -196,8 +203,14 @@ impl Consumer {
         // Only a process that scribbles on the ring gives a longer one.
         let len = ((arrival.0 & LEN_MASK) as usize).min(MAX_PAYLOAD);
         let slot = self.taken.slot(ring);
-        prefetch::to_read(&ring.slots[(self.taken.slots.wrapping_add(READ_AHEAD) % SLOTS) as usize]);
+        
         let offset; (offset, self.taken) = self.taken.after(len);
+        self.read_ahead = Some(self.read_ahead.map_or(0, |done| {
+            for ahead in done.saturating_sub(1)..READ_AHEAD {
+                prefetch::to_read(&ring.slots[(self.taken.slots.wrapping_add(ahead) % SLOTS) as usize]);
+            }
+            READ_AHEAD
+        }));
         // SAFETY: the producer published these bytes and leaves them alone until `release`, and
         // `after` keeps them within the ring.
         unsafe {

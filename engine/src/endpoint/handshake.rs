@@ -142,6 +142,10 @@ impl Endpoint {
         handshake.proved = true;
         let other_end = handshake.other_end().ok_or(UNEXPECTED)?;
         let state = self.core.peer_ids.get(&other_end).map(|&peer| self.core.peers[peer].state);
+        // A spare link that was still unheard of when the other end selected is ours to close too.
+        if state == Some(State::Ready) && other_end < our_id {
+            return Err(Fault::Protocol("it already has a link"));
+        }
         if state == Some(State::Gone) {
             return Err(Fault::Protocol("it was given up for lost"));
         }
