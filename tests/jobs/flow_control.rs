@@ -1,0 +1,89 @@
+//! A sender that is far ahead of its receiver.
+
+use weftlink::Any;
+
+use crate::harness::{Fabric, Job, assert_same, noise};
+
+fn peak_resident_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() << 10
+}
+
+#[test]
+fn a_flood_of_unexpected_bytes_waits_at_its_sender() {
+    const FLOOD_BYTES: usize = 128 << 20;
+    const LAST: u64 = u64::MAX;
+    for fabric in [Fabric::Shm, Fabric::Tcp, Fabric::ChaosShm(0), Fabric::ChaosTcp(7)] {
+        for len in [8 << 10, 1 << 20] {
+            Job::new(2, fabric).run(|world| {
+                let count = FLOOD_BYTES / len;
+                let source = noise(0, len + count);
+                let message = |index: usize| &source[index..][..len];
+                world.barrier().unwrap();
+                if world.rank() == 0 {
+                    let sent = world.scope(|scope| {
+                        for index in 0..count {
+                            scope.send(message(index), 1, index as u64)?;
+                        }
+                        scope.send::<u8>(&[], 1, LAST).map(drop)
+                    });
+                    return sent.unwrap();
+                }
+                let before = peak_resident_bytes();
+                world.recv::<u8>(&mut [], 0, LAST).unwrap();
+                let growth = peak_resident_bytes().saturating_sub(before);
+                assert!(growth < FLOOD_BYTES / 5, "the receiver grew by {growth} bytes");
+                let mut buffer = vec![0u8; len];
+                for index in 0..count {
+                    assert_eq!(world.recv(&mut buffer, 0, Any).unwrap().tag, index as u64);
+                    assert_same(&buffer, message(index), index);
+                }
+            });
+        }
+    }
+}
+
+/// The count is several times the credit, so the sender has to stop and be started again.
+#[test]
+fn more_messages_than_can_be_announced_arrive_in_order_both_ways() {
+    const COUNT: usize = 150_000;
+    for fabric in [Fabric::Shm, Fabric::Tcp, Fabric::ChaosShm(1)] {
+        Job::new(2, fabric).run(|world| {
+            let (other, numbers) = (1 - world.rank(), Vec::from_iter(0..COUNT));
+            let result = world.scope(|scope| {
+                numbers.chunks(1).try_for_each(|number| scope.send(number, other, 0).map(drop))?;
+                let mut buffer = [usize::MAX];
+                for number in 0..COUNT {
+                    world.recv(&mut buffer, other, 0)?;
+                    assert_eq!(buffer, [number]);
+                }
+                Ok(())
+            });
+            result.unwrap();
+        });
+    }
+}
+
+#[test]
+fn collectives_finish_while_unreceived_messages_hold_the_eager_credit() {
+    const COUNT: usize = 12_000;
+    for fabric in [Fabric::Shm, Fabric::Tcp, Fabric::ChaosShm(1)] {
+        Job::new(3, fabric).run(|world| {
+            let result = world.scope(|scope| {
+                for to in (0..3).cycle().take(3 * COUNT) {
+                    scope.send(&[1u8], to, 0)?;
+                }
+                for count in [1, 100_000] {
+                    let mut data = vec![1u32; 3 * count];
+                    world.allreduce_in_place(&mut data, weftlink::Op::Sum)?;
+                    world.alltoall_in_place(&mut data)?;
+                    world.allgather_in_place(&mut data)?;
+                    assert!(data.iter().all(|&sum| sum == 3));
+                }
+                (0..3 * COUNT).try_for_each(|_| world.recv(&mut [0u8], Any, 0).map(drop))
+            });
+            result.unwrap();
+        });
+    }
+}

@@ -1,0 +1,21 @@
+//! Whole jobs, with a real process for each rank. `harness` says how a test becomes its ranks.
+//!
+//! The default run is a sample. `WEFTLINK_TEST_LONG=1` adds every chaos seed and more sizes.
+
+#[macro_use]
+mod harness;
+
+mod allocations;
+mod bad_input;
+mod collectives;
+mod conformance;
+mod flow_control;
+mod lost_peers;
+mod messages;
+mod mismatches;
+mod requests;
+mod sandboxes;
+mod scopes;
+mod start_up;
+mod timeouts;
+mod windows;

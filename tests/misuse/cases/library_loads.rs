@@ -1,0 +1,3 @@
+fn main() {
+    drop(weftlink::init());
+}
