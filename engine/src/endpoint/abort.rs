@@ -152,7 +152,14 @@ impl Core {
                 && op.envelope.context == context
                 && op.envelope.tag >= first_tag
         });
-        affected.into_iter().for_each(|id| self.withdraw(id, error.clone()));
+        let (header, payload) = self.aborts[index].message();
+        for id in affected {
+            // The cause goes first, or the peer would blame this endpoint for the withdrawal.
+            if self.ops.table[id].stage != Stage::Waiting {
+                self.tell(self.ops.table[id].peer, header, &payload, None);
+            }
+            self.withdraw(id, error.clone());
+        }
         index
     }
 
