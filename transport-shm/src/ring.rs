@@ -23,6 +23,8 @@ pub(crate) const MAX_PAYLOAD: usize = if cfg!(loom) { 256 } else { 32 << 10 };
 /// How many slots ahead each end prefetches.
 const WRITE_AHEAD: u32 = 32;
 const READ_AHEAD: u32 = 16;
+/// This many records in a row, with no wait between them, make a backlog.
+const BACKLOG: u32 = 3;
 
 const SLOT_BODY_BYTES: usize = 124;
 const INLINE_PAYLOAD: usize = SLOT_BODY_BYTES - HEADER_BYTES;
@@ -174,9 +176,9 @@ impl Arrival {
 #[derive(Default)]
 pub(crate) struct Consumer {
     taken: Position,
-    /// How many of the next slots have been prefetched, or `None` if this end has had to wait for
-    /// the next one. Reading ahead of a producer that is no faster only takes its lines away.
-    read_ahead: Option<u32>,
+    /// The records taken since this end last had to wait. It reads ahead only in a backlog, for
+    /// otherwise it would just take lines away from the producer.
+    backlog: u32,
 }
 
 impl Consumer {
@@ -184,7 +186,7 @@ impl Consumer {
     pub(crate) fn peek(&mut self, ring: &Ring) -> Option<Arrival> {
         let word = self.taken.slot(ring).word.load(Acquire);
         if word >> LAP_SHIFT != self.taken.lap() {
-            self.read_ahead = None;
+            self.backlog = 0;
             return None;
         }
         Some(Arrival(word))
@@ -203,14 +205,17 @@ impl Consumer {
         // Only a process that scribbles on the ring gives a longer one.
         let len = ((arrival.0 & LEN_MASK) as usize).min(MAX_PAYLOAD);
         let slot = self.taken.slot(ring);
-        
-        let offset; (offset, self.taken) = self.taken.after(len);
-        self.read_ahead = Some(self.read_ahead.map_or(0, |done| {
-            for ahead in done.saturating_sub(1)..READ_AHEAD {
-                prefetch::to_read(&ring.slots[(self.taken.slots.wrapping_add(ahead) % SLOTS) as usize]);
-            }
-            READ_AHEAD
-        }));
+
+        let offset;
+        (offset, self.taken) = self.taken.after(len);
+        self.backlog = self.backlog.saturating_add(1);
+        let slot_ahead =
+            |ahead| &ring.slots[(self.taken.slots.wrapping_add(ahead) % SLOTS) as usize];
+        match self.backlog {
+            ..BACKLOG => {}
+            BACKLOG => (0..=READ_AHEAD).for_each(|ahead| prefetch::to_read(slot_ahead(ahead))),
+            _ => prefetch::to_read(slot_ahead(READ_AHEAD)),
+        }
         // SAFETY: the producer published these bytes and leaves them alone until `release`, and
         // `after` keeps them within the ring.
         unsafe {

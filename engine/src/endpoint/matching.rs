@@ -31,7 +31,7 @@ impl Selector {
 }
 
 #[inline(always)]
-fn op_takes(op: &Op, envelope: &Envelope) -> bool {
+pub(super) fn op_takes(op: &Op, envelope: &Envelope) -> bool {
     op.envelope.context == envelope.context
         && (op.envelope.tag == envelope.tag || op.role == Role::Receive { any_tag: true })
 }
@@ -140,13 +140,10 @@ impl Core {
     }
 
     /// Removes and returns the oldest receive that takes this message.
-    #[inline(always)]
     pub(super) fn match_posted(&mut self, from: PeerId, envelope: &Envelope) -> Option<OpId> {
         let (ops, posted) = (&self.ops.table, &mut self.peers[from].queues.posted);
         let posted_any = &mut self.matcher.posted_any;
-        if posted_any.is_empty() && op_takes(&ops[*posted.front()?], envelope) {
-            return posted.pop_front();
-        }
+
         let oldest = |queue: &VecDeque<OpId>| {
             let index = queue.iter().position(|&id| op_takes(&ops[id], envelope))?;
             Some((ops[queue[index]].partner, index))

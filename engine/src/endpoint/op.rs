@@ -15,6 +15,7 @@ use crate::{Error, Result};
 /// Names a posted operation until its outcome is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use = "the buffer is in use until the outcome has been taken"]
+#[repr(transparent)]
 pub struct Ticket(u64);
 
 impl Ticket {

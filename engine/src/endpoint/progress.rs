@@ -190,15 +190,18 @@ impl Endpoint {
 impl Core {
     #[inline(always)]
     fn on_message(&mut self, from: PeerId, header: Header, payload: &[u8]) -> Result<(), Fault> {
-        let peer = &mut self.peers[from];
-        peer.credit.regain(header.credit);
-        if !peer.sends.is_empty() {
-            self.activate(from);
-        }
         if header.kind == kind::EAGER {
-            self.on_eager(from, &header, payload)
+            self.on_eager(from, header, payload)
         } else {
+            // A copy, so that the usual path need not keep the header in memory.
             self.on_other_message(from, &{ header }, payload)
+        }
+    }
+
+    /// Credit may have come back for sends that were waiting for it.
+    pub(super) fn resume_sends(&mut self, peer: PeerId) {
+        if !self.peers[peer].sends.is_empty() {
+            self.activate(peer);
         }
     }
 
@@ -209,6 +212,8 @@ impl Core {
         header: &Header,
         payload: &[u8],
     ) -> Result<(), Fault> {
+        self.peers[from].credit.regain(header.credit);
+        self.resume_sends(from);
         match header.kind {
             kind::OFFER => self.on_offer(from, header, payload),
             kind::MORE => self.on_more(from, header, payload),

@@ -2,7 +2,7 @@
 
 use weftlink_transport::Key;
 
-use super::matching::Announcement;
+use super::matching::{Announcement, op_takes};
 use super::op::{Op, OpId, Role, Stage};
 use super::peer::{self, State};
 use super::pump::Urgent;
@@ -155,7 +155,6 @@ impl Core {
     }
 
     /// Fails a receive that is too small.
-    #[inline(always)]
     fn check_fits(&mut self, id: OpId, from: PeerId, bytes: usize) -> bool {
         let capacity = self.ops.table[id].len;
         if bytes > capacity {
@@ -165,7 +164,6 @@ impl Core {
         bytes <= capacity
     }
 
-    #[inline(always)]
     fn start_receive(
         &mut self,
         id: OpId,
@@ -195,7 +193,6 @@ impl Core {
         Ok(())
     }
 
-    #[inline(always)]
     fn on_announced(
         &mut self,
         from: PeerId,
@@ -204,20 +201,15 @@ impl Core {
     ) -> Result<(), Fault> {
         while let Some(id) = self.match_posted(from, &message.envelope) {
             if self.check_fits(id, from, message.len) {
-                self.consume_credit(from, message.eager);
+                let credit = &mut self.peers[from].credit;
+                credit.consume(message.eager);
+                if credit.needs_own_message() {
+                    self.activate(from);
+                }
                 return self.start_receive(id, from, message, data);
             }
         }
-        self.on_unmatched(from, Announcement { ..message }, data)
-    }
 
-    #[inline(never)]
-    fn on_unmatched(
-        &mut self,
-        from: PeerId,
-        message: Announcement,
-        data: &[u8],
-    ) -> Result<(), Fault> {
         self.peers[from].credit.keep(message.eager)?;
         self.enqueue_unexpected(from, message, data);
         if self.closing {
@@ -226,23 +218,45 @@ impl Core {
         Ok(())
     }
 
-    #[inline(always)]
-    pub(super) fn consume_credit(&mut self, from: PeerId, eager: usize) {
-        let credit = &mut self.peers[from].credit;
-        credit.consume(eager);
-        if credit.needs_own_message() {
-            self.activate(from);
-        }
-    }
-
+    /// The usual case, a message for the oldest receive, looks up the peer and the op once.
     #[inline(always)]
     pub(super) fn on_eager(
         &mut self,
         from: PeerId,
-        header: &Header,
+        header: Header,
         data: &[u8],
     ) -> Result<(), Fault> {
-        let (envelope, len) = (Envelope::of(header), data.len());
+        let (envelope, len) = (Envelope::of(&header), data.len());
+        let peer = &mut self.peers[from];
+        peer.credit.regain(header.credit);
+        if self.matcher.posted_any.is_empty()
+            && let Some(&id) = peer.queues.posted.front()
+            && let Some(op) = self.ops.table.get_mut(id)
+            && op_takes(op, &envelope)
+            && len <= op.len
+            && op.extra.is_none()
+        {
+            (op.stage, op.envelope, op.len) = (Stage::Ended, envelope, len);
+            op.place(data)?;
+            peer.queues.posted.pop_front();
+            peer.credit.consume(len);
+            if peer.credit.needs_own_message() || !peer.sends.is_empty() {
+                self.activate(from);
+            }
+            return Ok(());
+        }
+        self.on_other_eager(from, Envelope::of(&header), data)
+    }
+
+    #[inline(never)]
+    fn on_other_eager(
+        &mut self,
+        from: PeerId,
+        envelope: Envelope,
+        data: &[u8],
+    ) -> Result<(), Fault> {
+        self.resume_sends(from);
+        let len = data.len();
         self.on_announced(
             from,
             Announcement { envelope, len, eager: len, partner: 0, key: None },

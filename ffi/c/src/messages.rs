@@ -208,18 +208,13 @@ pub unsafe extern "C" fn weftlink_wait_all(
     count: usize,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call, and `requests` has `count` entries.
+    // A ticket is a transparent number.
     boundary(|| unsafe {
         let endpoint = communicator(comm)?.channel().endpoint();
-        arguments::buffer(
-            "requests",
-            requests.cast(),
-            count.saturating_mul(size_of::<weftlink_request>()),
-        )?;
-        let mut tickets = (0..count)
-            .map(|index| Ticket::from_bits(requests.add(index).replace(WEFTLINK_REQUEST_DONE)));
-        tickets.try_for_each(|ticket| endpoint.wait(ticket).map(drop)).map_err(|error| {
-            endpoint.cancel(&tickets.collect::<Vec<_>>());
-            error.into()
-        })
+        if count == 0 {
+            return Ok(());
+        }
+        arguments::buffer("requests", requests.cast(), count.saturating_mul(size_of::<Ticket>()))?;
+        Ok(endpoint.wait_all(std::slice::from_raw_parts_mut(requests.cast::<Ticket>(), count))?)
     })
 }

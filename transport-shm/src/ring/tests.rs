@@ -84,7 +84,7 @@ mod real {
                     }
                 }
             });
-            let mut consumer = Consumer { taken: start, read_ahead: None };
+            let mut consumer = Consumer { taken: start, backlog: 0 };
             for (number, &len) in lens.iter().enumerate() {
                 while !try_pop(&mut consumer, &ring, number, len) {
                     std::thread::yield_now();
