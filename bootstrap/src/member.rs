@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_millis(500);
 pub(crate) struct Member {
     connection: Connection,
     size: usize,
-    deadline: Deadline,
+    pub(crate) deadline: Deadline,
     /// Set once the deadline has passed and the root has been told.
     grace: Option<Deadline>,
 }

@@ -48,6 +48,15 @@ impl Rendezvous {
         })
     }
 
+    /// Gives the calls from now on `timeout` in all, in place of what was left.
+    pub fn restart_timeout(&mut self, timeout: Duration) {
+        match &mut self.role {
+            Role::Root(root) => root.deadline = Deadline::after(timeout),
+            Role::Member(member) => member.deadline = Deadline::after(timeout),
+            Role::Alone | Role::Failed(_) => {}
+        }
+    }
+
     /// This host's address on its route to the root. For the root, it is an address that ranks
     /// reached it by, and loopback only if they all did.
     pub fn local_ip(&self) -> IpAddr {

@@ -20,7 +20,7 @@ const LINGER: Duration = Duration::from_millis(500);
 pub(crate) struct Root {
     size: usize,
     members: BTreeMap<usize, Connection>,
-    deadline: Deadline,
+    pub(crate) deadline: Deadline,
     /// The timeout of the first rank, this one included, whose time has run out.
     expired: Option<Duration>,
 }

@@ -91,12 +91,10 @@ struct Meeting {
 impl Meeting {
     fn join(Rank { job, settings }: &Rank, backends: usize) -> Result<Self> {
         let timeout = job::timeout(settings)?;
-        // One timeout bounds a rendezvous's whole life. So that a missing rank is still reported
-        // promptly, the ranks meet once to see that all have come, and again for the suite.
-        Rendezvous::join(job, timeout.unwrap_or(DEFAULT_START_UP_TIMEOUT))?;
+        let mut rendezvous = Rendezvous::join(job, timeout.unwrap_or(DEFAULT_START_UP_TIMEOUT))?;
         let cases = CASES_ALLOWED_FOR * backends.max(1) as u32;
-        let life = timeout.unwrap_or(DEFAULT_CASE_TIMEOUT).saturating_mul(cases);
-        Ok(Self { rendezvous: Rendezvous::join(job, life)?, rank: job.rank, size: job.size })
+        rendezvous.restart_timeout(timeout.unwrap_or(DEFAULT_CASE_TIMEOUT).saturating_mul(cases));
+        Ok(Self { rendezvous, rank: job.rank, size: job.size })
     }
 
     fn agree(&mut self, plan: &str) -> Result<()> {
