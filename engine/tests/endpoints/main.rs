@@ -1,0 +1,13 @@
+//! Endpoints that one thread drives by hand, so that a seed decides what happens in which order.
+//!
+//! The default run is a sample. `WEFTLINK_TEST_LONG=1` adds more seeds.
+
+#![cfg(not(loom))]
+
+mod buffer;
+mod connections;
+mod fabric;
+mod node;
+mod rogue;
+mod traffic;
+mod withdrawals;

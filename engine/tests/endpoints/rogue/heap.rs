@@ -1,0 +1,43 @@
+//! How much of the heap this thread has in use.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+thread_local! {
+    static IN_USE: Cell<isize> = const { Cell::new(0) };
+    static PEAK: Cell<isize> = const { Cell::new(0) };
+}
+
+struct Measuring;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Measuring {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        IN_USE.set(IN_USE.get() + layout.size() as isize);
+        PEAK.set(PEAK.get().max(IN_USE.get()));
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        IN_USE.set(IN_USE.get() - layout.size() as isize);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(address, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Measuring = Measuring;
+
+/// The most bytes that were in use during `action`, beyond those before it.
+pub(super) fn peak_growth(action: impl FnOnce()) -> usize {
+    let before = IN_USE.get();
+    PEAK.set(before);
+    action();
+    (PEAK.get() - before) as usize
+}
+
+#[test]
+fn it_sees_memory_that_has_been_freed_again() {
+    assert_eq!(peak_growth(|| drop(std::hint::black_box(vec![1u8; 5000]))), 5000);
+}
