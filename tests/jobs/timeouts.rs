@@ -14,6 +14,8 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// More than any fabric buffers.
 const LONG: usize = 24 << 20;
 
+type Call<'a> = Box<dyn Fn() -> Result<()> + Sync + 'a>;
+
 fn with_impatient_rank_0(body: impl Fn(Communicator, Fabric)) {
     let fabrics = if is_long_run() { Fabric::sample() } else { vec![Fabric::Shm, Fabric::Tcp] };
     for fabric in fabrics {
@@ -45,7 +47,7 @@ fn every_blocking_call_ends_at_the_timeout_and_names_the_rank() {
         }
         side_channel::stop(1);
         let long = noise(0, 1 << 20);
-        let mut calls: Vec<(&str, Box<dyn Fn() -> Result<()> + Sync>)> = vec![
+        let mut calls: Vec<(&str, Call<'_>)> = vec![
             ("rank 1", Box::new(|| world.send(&long, 1, 1))),
             ("rank 1", Box::new(|| world.recv(&mut [0u8], 1, 2).map(drop))),
             ("any rank", Box::new(|| world.recv(&mut [0u8], Any, 2).map(drop))),
