@@ -1,9 +1,7 @@
 //! Runs a plan on an endpoint, as far as it can go without waiting.
 
 use smallvec::SmallVec;
-use weftlink_engine::{
-    Combine, Endpoint, Envelope, Error, Outcome, PeerId, Result, Selector, Sink, Ticket,
-};
+use weftlink_engine::{Combine, Endpoint, Envelope, Error, PeerId, Result, Selector, Sink, Ticket};
 
 use crate::Call;
 use crate::algorithms::Choice;
@@ -27,6 +25,10 @@ pub(crate) struct Execution<'a> {
     pub(crate) peers: &'a [PeerId],
     /// The tag is the collective's number on its communicator, and the stamp its fingerprint.
     pub(crate) envelope: Envelope,
+    /// The fingerprint of the collective before this one.
+    pub(crate) previous_stamp: u64,
+    /// The last round in which it stalled and sent notices.
+    pub(crate) noticed_in: Option<usize>,
     /// By [`Buffer`].
     pub(crate) buffers: [*mut [u8]; 3],
     pub(crate) kernel: Option<Kernel>,
@@ -61,7 +63,10 @@ impl Execution<'_> {
             if !self.unfinished.is_empty() {
                 return Ok(false);
             }
-            let Some(round) = self.rounds.next() else { return Ok(true) };
+            let Some(round) = self.rounds.next() else {
+                let stray = endpoint.has_waiting().then(|| self.find_mismatch(endpoint));
+                return stray.flatten().map_or(Ok(true), Err);
+            };
             let (choice, shape) = (self.choice, self.shape);
             let mut poster = Poster { execution: self, endpoint, error: None };
             choice.round(&shape, round, &mut poster);
@@ -71,38 +76,25 @@ impl Execution<'_> {
         }
     }
 
-    /// Ranks whose calls differ may run different algorithms, and wait for messages that never
-    /// come. The messages that they did send give them away.
-    #[cold]
-    pub(crate) fn find_mismatch(&self, endpoint: &Endpoint) -> Option<Error> {
-        let Envelope { context, tag, stamp } = self.envelope;
-        let stray =
-            endpoint.waiting(context).find(|stray| stray.tag == tag && stray.stamp != stamp)?;
-        Some(self.mismatch(endpoint, stray))
-    }
-
     /// Prefers the first cause to its consequence, such as a peer that left after a mismatch.
     #[cold]
-    fn explain(&self, endpoint: &Endpoint, error: Error) -> Error {
+    fn explain(&self, endpoint: &mut Endpoint, error: Error) -> Error {
         let aborted = endpoint.check_context(self.envelope.context, self.envelope.tag).err();
         aborted.or_else(|| self.find_mismatch(endpoint)).unwrap_or(error)
     }
 
-    #[cold]
-    fn mismatch(&self, endpoint: &Endpoint, got: Outcome) -> Error {
-        let theirs = Call::from_fingerprint(got.stamp).filter(|_| got.stamp != self.envelope.stamp);
-        let theirs = theirs.map_or_else(|| "something else".to_owned(), |call| call.to_string());
-        let (us, them) = (endpoint.name(self.peers[self.shape.rank]), endpoint.name(got.peer));
-        Error::Mismatch(format!("{us} called {}, but {them} called {theirs}", self.call))
+    pub(crate) fn awaited_peers(&self) -> SmallVec<[PeerId; 16]> {
+        let mut peers: SmallVec<_> = self.unfinished.iter().map(|step| step.peer).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        peers
     }
 
     /// Who has not done their part, in words.
     #[cold]
     pub(crate) fn describe_wait(&self, endpoint: &Endpoint) -> String {
-        let mut peers: Vec<_> = self.unfinished.iter().map(|step| step.peer).collect();
-        peers.sort_unstable();
-        peers.dedup();
-        let names: Vec<_> = peers.into_iter().map(|peer| endpoint.name(peer).to_string()).collect();
+        let names: Vec<_> =
+            self.awaited_peers().into_iter().map(|peer| endpoint.name(peer).to_string()).collect();
         format!("{} in {}", names.join(" and "), self.call)
     }
 

@@ -5,6 +5,7 @@ mod call;
 mod choice;
 mod communicator;
 mod executor;
+mod mismatch;
 mod plan;
 mod reduce;
 

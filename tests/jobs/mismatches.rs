@@ -110,13 +110,11 @@ fn check_roots(root_of: fn(rank: usize, size: usize) -> usize) {
 }
 
 #[test]
-#[ignore = "not detected yet: no later collective looks at the messages that are left over"]
 fn every_rank_takes_itself_for_the_root() {
     check_roots(|rank, _| rank);
 }
 
 #[test]
-#[ignore = "only a timeout so far: a stalled rank does not send its fingerprint"]
 fn no_rank_takes_itself_for_the_root() {
     check_roots(|rank, size| (rank + 1) % size);
 }

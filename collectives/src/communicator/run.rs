@@ -14,6 +14,7 @@ use crate::{Call, Collective, reduce};
 #[derive(Default)]
 pub(super) struct BetweenCalls {
     calls_made: u64,
+    last_stamp: u64,
     /// As large as any call has needed, so that a warm one allocates nothing.
     scratch: Vec<u8>,
 }
@@ -115,6 +116,8 @@ impl Communicator {
             },
             buffers: [(input.cast_mut(), input_len), (output, output_len), (output, 0)]
                 .map(|(start, len)| slice_from_raw_parts_mut(start, len)),
+            previous_stamp: 0,
+            noticed_in: None,
             kernel,
             rounds: 0..choice.rounds(&shape),
             unfinished: SmallVec::new(),
@@ -130,6 +133,8 @@ impl Communicator {
             if !std::mem::replace(&mut started, true) {
                 execution.envelope.tag = between_calls.calls_made;
                 between_calls.calls_made += 1;
+                execution.previous_stamp =
+                    std::mem::replace(&mut between_calls.last_stamp, execution.envelope.stamp);
                 if scratch_len > 0 {
                     *scratch = std::mem::take(&mut between_calls.scratch);
                     scratch.resize(scratch.len().max(scratch_len), 0);
@@ -139,6 +144,7 @@ impl Communicator {
             // SAFETY: the caller vouches for its buffers, and `running` cancels before it frees.
             match unsafe { execution.advance(endpoint) } {
                 Ok(false) if stalled => {
+                    execution.send_notices(endpoint);
                     execution.find_mismatch(endpoint).map(|error| Some(Box::new(error)))
                 }
                 Ok(false) => None,

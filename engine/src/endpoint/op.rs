@@ -320,8 +320,9 @@ impl Endpoint {
         }
     }
 
-    /// Lets an operation run on with nobody waiting for it, and frees `buffer` after it.
-    pub(crate) fn detach(&mut self, ticket: Ticket, buffer: Option<Box<dyn Send>>) {
+    /// Lets an operation run on with nobody waiting for it, and frees `buffer` after it. Its
+    /// memory must stay valid until it ends.
+    pub fn detach(&mut self, ticket: Ticket, buffer: Option<Box<dyn Send>>) {
         if self.take(ticket).is_none() {
             self.core.ops.detached.push((ticket.id(), buffer));
         }

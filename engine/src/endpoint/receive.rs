@@ -137,6 +137,12 @@ impl Endpoint {
         }
     }
 
+    /// Whether any message waits for a receive.
+    #[inline(always)]
+    pub fn has_waiting(&self) -> bool {
+        !self.core.backlogged_peers().is_empty()
+    }
+
     /// Every message of a context that waits for a receive.
     pub fn waiting(&self, context: u32) -> impl Iterator<Item = Outcome> {
         let all =
