@@ -15,7 +15,7 @@ fn a_flood_of_unexpected_bytes_waits_at_its_sender() {
     const FLOOD_BYTES: usize = 128 << 20;
     const LAST: u64 = u64::MAX;
     for fabric in [Fabric::Shm, Fabric::Tcp, Fabric::ChaosShm(0), Fabric::ChaosTcp(7)] {
-        for len in [8 << 10, 1 << 20] {
+        for len in [60_000, 1 << 20] {
             Job::new(2, fabric).run(|world| {
                 let count = FLOOD_BYTES / len;
                 let source = noise(0, len + count);
@@ -53,10 +53,14 @@ fn more_messages_than_can_be_announced_arrive_in_order_both_ways() {
             let (other, numbers) = (1 - world.rank(), Vec::from_iter(0..COUNT));
             let result = world.scope(|scope| {
                 numbers.chunks(1).try_for_each(|number| scope.send(number, other, 0).map(drop))?;
-                let mut buffer = [usize::MAX];
-                for number in 0..COUNT {
-                    world.recv(&mut buffer, other, 0)?;
-                    assert_eq!(buffer, [number]);
+                // In batches, since a message beyond the eager credit takes a round trip.
+                for expected in numbers.chunks(5000) {
+                    let mut batch = vec![usize::MAX; expected.len()];
+                    world.scope(|inner| {
+                        let receive = |buffer| inner.recv(buffer, other, 0).map(drop);
+                        batch.chunks_mut(1).try_for_each(receive)
+                    })?;
+                    assert!(batch == expected);
                 }
                 Ok(())
             });
