@@ -66,8 +66,9 @@ impl Chooser {
             (1.0 + (n - 2.0) * MESSAGE_GAP, (n - 1.0) * byte),
         );
         // Long enough that the wait between two rounds is a small part of each.
-        let segment =
-            ((32.0 * latency / byte) as usize).clamp(128 << 10, 1 << 20).next_power_of_two();
+        let segment = ((32.0 * fabric.cost.fixed_ns / byte) as usize)
+            .clamp(128 << 10, 1 << 20)
+            .next_power_of_two();
         Self {
             broadcast,
             allreduce: allreduce.min(MAX_SMALL_BYTES),

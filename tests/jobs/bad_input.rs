@@ -3,7 +3,7 @@
 use weftlink::{Any, Communicator, Error, Op, PeerName, SharedBuffer};
 use weftlink_collectives::{Call, Collective};
 
-use crate::harness::{Fabric, Guarded, Job, Memory, assert_same, noise, set_crowded};
+use crate::harness::{Fabric, Guarded, Job, Memory, assert_same, noise, set_receiver_pulls};
 
 const FABRICS: [Fabric; 3] = [Fabric::Shm, Fabric::Tcp, Fabric::ChaosShm(1)];
 
@@ -182,8 +182,8 @@ fn a_message_larger_than_its_receive_waits_for_a_larger_one() {
     for fabric in Fabric::sample() {
         Job::new(2, fabric).run(|world| {
             let lens = [1, 100, 50_000, 1 << 20].into_iter();
-            for (len, crowded) in lens.flat_map(|len| [(len, false), (len, true)]) {
-                set_crowded(&world, crowded);
+            for (len, pulls) in lens.flat_map(|len| [(len, false), (len, true)]) {
+                set_receiver_pulls(&world, pulls);
                 let message = noise(8, len);
                 if world.rank() == 0 {
                     world.recv::<u8>(&mut [], 1, 0).unwrap();

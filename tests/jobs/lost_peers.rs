@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use weftlink::{Any, Communicator, Error, Op, PeerName, Result};
 
 use crate::harness::{
-    Fabric, Guarded, Job, Memory, exit_rank, is_long_run, make_progress, noise, set_crowded,
+    Fabric, Guarded, Job, Memory, exit_rank, is_long_run, make_progress, noise, set_receiver_pulls,
     side_channel,
 };
 
@@ -175,7 +175,7 @@ fn after_it_was_offered_a_long_message() {
             world.probe(0, 0).and(world.probe(2, 0)).unwrap();
             ending.befall(world);
         }
-        set_crowded(&world, world.rank() == 0);
+        set_receiver_pulls(&world, world.rank() == 0);
         assert_victim_lost(world.send(&noise(0, 1 << 20), VICTIM, 0));
     });
 }
@@ -183,7 +183,7 @@ fn after_it_was_offered_a_long_message() {
 #[test]
 fn after_it_has_accepted_a_long_message() {
     for_each(&ENDINGS, 2, |world, ending| {
-        set_crowded(&world, false);
+        set_receiver_pulls(&world, false);
         world.barrier().unwrap();
         if world.rank() == VICTIM {
             world.probe(0, 0).unwrap();
@@ -198,9 +198,9 @@ fn after_it_has_accepted_a_long_message() {
 
 #[test]
 fn after_it_has_offered_a_long_message() {
-    for crowded in [false, true] {
+    for pulls in [false, true] {
         for_each(&CRASHES, 2, |world, ending| {
-            set_crowded(&world, crowded);
+            set_receiver_pulls(&world, pulls);
             if world.rank() == VICTIM {
                 let mut request = world.start_send(noise(0, 1 << 20), 0, 0);
                 side_channel::wait_until(|| {
@@ -219,7 +219,7 @@ fn after_it_has_offered_a_long_message() {
 #[test]
 fn halfway_through_sending_a_long_message() {
     for_each(&CRASHES, 2, |world, ending| {
-        set_crowded(&world, false);
+        set_receiver_pulls(&world, false);
         if world.rank() == VICTIM {
             let request = world.start_send(vec![1u8; LONG], 0, 0);
             while !side_channel::has_happened("offered") {

@@ -2,11 +2,13 @@
 
 use weftlink::{Any, Communicator, SharedBuffer};
 
-use crate::harness::{Fabric, Guarded, Job, Memory, assert_same, noise, set_crowded, side_channel};
+use crate::harness::{
+    Fabric, Guarded, Job, Memory, assert_same, noise, set_receiver_pulls, side_channel,
+};
 
 /// Each side of: a ring slot, a fragment (chaos, shm and TCP), the eager limit, and the length from
 /// which TCP writes.
-const EDGES: [usize; 9] = [0, 32, 96, 1024, 4096, 32 << 10, 64 << 10, 256 << 10, 768 << 10];
+const EDGES: [usize; 9] = [0, 32, 96, 1024, 4096, 32 << 10, 128 << 10, 256 << 10, 768 << 10];
 
 fn every_length() -> impl Iterator<Item = usize> {
     EDGES.into_iter().flat_map(|edge| [edge, edge + 1]).chain([5000, 50_000, 600_000, 3_000_001])
@@ -46,9 +48,8 @@ fn transfer(world: &Communicator, len: usize, memory: Memory, is_expected: bool)
 
 /// Two ranks try every path that a message can take on their fabric.
 pub(crate) fn transfer_every_length(world: &Communicator) {
-    for (crowded, memory) in [(false, Memory::Odd), (true, Memory::Odd), (false, Memory::SharedOdd)]
-    {
-        set_crowded(world, crowded);
+    for (pulls, memory) in [(false, Memory::Odd), (true, Memory::Odd), (false, Memory::SharedOdd)] {
+        set_receiver_pulls(world, pulls);
         for len in every_length() {
             transfer(world, len, memory, true);
             transfer(world, len, memory, false);

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use weftlink::{Communicator, Error, Result};
 
-use crate::harness::{Fabric, Guarded, Job, Memory, assert_same, noise, set_crowded};
+use crate::harness::{Fabric, Guarded, Job, Memory, assert_same, noise, set_receiver_pulls};
 
 #[test]
 fn a_scope_ends_after_all_its_operations() {
@@ -55,8 +55,8 @@ fn check_cancels(leave: fn(&Communicator) -> Result<()>) {
     const LEN: usize = 1 << 20;
     for fabric in Fabric::sample() {
         Job::new(2, fabric).run(|world| {
-            for crowded in [false, true] {
-                set_crowded(&world, crowded);
+            for pulls in [false, true] {
+                set_receiver_pulls(&world, pulls);
                 world.barrier().unwrap();
                 let (mut cancelled, mut buffer) = (Guarded::new(LEN, Memory::Heap), vec![0u8; LEN]);
                 if world.rank() == 0 {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use weftlink::{Any, Communicator, Error, Op, Result};
 
 use crate::harness::{
-    Fabric, Guarded, Job, Memory, assert_same, is_long_run, make_progress, noise, set_crowded,
-    side_channel,
+    Fabric, Guarded, Job, Memory, assert_same, is_long_run, make_progress, noise,
+    set_receiver_pulls, side_channel,
 };
 
 /// It bounds start-up too, so it has to be generous on a busy machine.
@@ -81,7 +81,7 @@ fn every_blocking_call_ends_at_the_timeout_and_names_the_rank() {
 #[test]
 fn a_receive_that_timed_out_halfway_no_longer_changes_its_buffer() {
     with_impatient_rank_0(|world, _| {
-        set_crowded(&world, false);
+        set_receiver_pulls(&world, false);
         world.barrier().unwrap();
         // The ranks take turns, or the whole message could pass before one is stopped.
         if world.rank() == 1 {
@@ -123,7 +123,7 @@ fn a_receive_that_timed_out_halfway_no_longer_changes_its_buffer() {
 #[test]
 fn what_is_written_to_a_buffer_after_its_send_timed_out_is_never_received() {
     with_impatient_rank_0(|world, _| {
-        set_crowded(&world, true);
+        set_receiver_pulls(&world, true);
         world.barrier().unwrap();
         let memories = [Memory::Heap, Memory::Shared];
         if world.rank() == 1 {

@@ -20,9 +20,10 @@ const DATA_BYTES: u32 = if cfg!(loom) { 512 } else { 512 << 10 };
 /// Large enough for a copy to reach full speed, and small enough that both cores copy at once.
 pub(crate) const MAX_PAYLOAD: usize = if cfg!(loom) { 256 } else { 32 << 10 };
 
-/// How many slots ahead each end prefetches.
-const WRITE_AHEAD: u32 = 32;
-const READ_AHEAD: u32 = 16;
+/// How many slots ahead each end prefetches. The producer does so again close by, since the
+/// consumer's prefetches take lines back.
+const WRITE_AHEAD: [u32; 2] = [32, 4];
+const READ_AHEAD: u32 = 8;
 /// This many records in a row, with no wait between them, make a backlog.
 const BACKLOG: u32 = 3;
 
@@ -141,7 +142,9 @@ impl Producer {
         slot.word.store(self.produced.lap() << LAP_SHIFT | flag | payload.len() as u32, Release);
         self.produced = next;
         // Taking a line from the consumer's core is slow, and stores wait for it in order.
-        prefetch::to_write(&ring.slots[(next.slots.wrapping_add(WRITE_AHEAD) % SLOTS) as usize]);
+        for ahead in WRITE_AHEAD {
+            prefetch::to_write(&ring.slots[(next.slots.wrapping_add(ahead) % SLOTS) as usize]);
+        }
         true
     }
 

@@ -8,6 +8,8 @@
 use super::Fault;
 
 const UNIT_BYTES: usize = 128;
+/// A message this short takes little more room than its announcement, and costs the same.
+const FREE_BYTES: usize = 64;
 /// 2 MiB.
 const EAGER_UNITS: u32 = 16 << 10;
 /// Credit rides on other messages. A message of its own is worth it only for this much.
@@ -21,7 +23,7 @@ const _: () = assert!(TOTAL_UNITS <= u16::MAX as u32);
 /// The cost of a message with `eager` bytes.
 #[inline(always)]
 pub(super) fn cost(eager: usize) -> u32 {
-    1 + eager.div_ceil(UNIT_BYTES).min(TOTAL_UNITS as usize) as u32
+    1 + eager.saturating_sub(FREE_BYTES).div_ceil(UNIT_BYTES).min(TOTAL_UNITS as usize) as u32
 }
 
 pub(super) struct Credit {
@@ -42,7 +44,7 @@ impl Default for Credit {
 impl Credit {
     #[inline(always)]
     pub(super) fn affords(&self, eager: usize) -> bool {
-        self.available >= cost(eager) + if eager == 0 { 0 } else { RESERVED_UNITS }
+        self.available >= cost(eager) + if eager <= FREE_BYTES { 0 } else { RESERVED_UNITS }
     }
 
     #[inline(always)]

@@ -57,7 +57,7 @@ impl Lane {
             cooling: 1,
             links: Vec::new(),
             fragment: attributes.max_payload / 64 * 64,
-            eager_limit: in_flight.clamp(64 << 10, 256 << 10).next_power_of_two(),
+            eager_limit: in_flight.clamp(128 << 10, 256 << 10).next_power_of_two(),
             attributes,
             open_links: 0,
             name,

@@ -66,9 +66,9 @@ impl Queues {
     }
 }
 
-const SMALLEST_BUFFER: usize = 256;
-/// Buffers of 256 bytes, 512, and so on up to 256 KiB.
-const BUFFER_SIZES: usize = 11;
+const SMALLEST_BUFFER: usize = 64;
+/// Buffers of 64 bytes, 128, and so on up to 256 KiB.
+const BUFFER_SIZES: usize = 13;
 /// The pool keeps this much of each size.
 const POOLED_BYTES: usize = 512 << 10;
 
@@ -90,7 +90,9 @@ impl Matcher {
     /// Makes room for one more peer's early messages.
     pub(super) fn stock_pool(&mut self) {
         self.backlogged.reserve(self.backlogged.capacity().min(1024) + 1);
-        (0..4).for_each(|_| self.recycle(Vec::with_capacity(SMALLEST_BUFFER)));
+        for class in [0, 1, 2].repeat(4) {
+            self.recycle(Vec::with_capacity(SMALLEST_BUFFER << class));
+        }
     }
 
     fn buffer(&mut self, len: usize) -> Vec<u8> {

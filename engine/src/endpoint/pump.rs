@@ -9,7 +9,7 @@ use super::lane::Lane;
 use super::op::{OpId, Ops, Role};
 use super::peer::{Peer, State};
 use super::rma::{Exposed, Service};
-use super::{Config, Core, Endpoint, PeerId};
+use super::{Core, Endpoint, PeerId};
 use crate::wire::{Header, kind};
 
 /// Something short that the peer may be waiting for. It needs no credit.
@@ -46,7 +46,8 @@ pub(super) struct Pump<'a> {
     pub(super) peer: &'a mut Peer,
     pub(super) ops: &'a mut Ops,
     pub(super) windows: &'a mut HashMap<u64, Exposed>,
-    pub(super) config: Config,
+
+    pub(super) receiver_pulls: bool,
     /// The caller is about to post more, so the transport may batch.
     pub(super) more: bool,
     pub(super) happened: bool,
@@ -172,7 +173,15 @@ impl Endpoint {
             return (false, false);
         }
         let lane = &mut self.lanes[peer.lane];
-        let mut pump = Pump { lane, peer, ops, windows, config: *config, more, happened: false };
+        let mut pump = Pump {
+            lane,
+            peer,
+            ops,
+            windows,
+            receiver_pulls: config.receiver_pulls,
+            more,
+            happened: false,
+        };
         let busy = pump.run().is_err();
         if let Some(error) = pump.peer.error.take() {
             self.lose_peer(id, error, true);

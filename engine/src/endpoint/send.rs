@@ -161,8 +161,7 @@ impl Pump<'_> {
             let kind = weftlink_memory::kind_of(op.buffer, op.len);
             let is_mapped = matches!(kind, MemoryKind::Shared { .. })
                 && self.lane.has(weftlink_transport::Capabilities::MAP);
-            // A pipeline needs both ends to be running. A read needs only the receiver.
-            if is_mapped || self.config.crowded || self.lane.one_sided_is_faster(op.len) {
+            if is_mapped || self.receiver_pulls || self.lane.one_sided_is_faster(op.len) {
                 let memory = Memory { address: op.buffer, len: op.len, kind };
                 // SAFETY: the region is deregistered before the buffer goes back to its owner.
                 let exposed = unsafe { self.lane.expose(&memory, Access::READ, self.peer.link) };

@@ -17,7 +17,7 @@ pub(crate) fn how_many(sample: u64, full: u64) -> u64 {
 pub(crate) struct Fabric {
     pub(crate) tcp: bool,
     pub(crate) chaos_seed: Option<u64>,
-    pub(crate) crowded: bool,
+    pub(crate) pulls: bool,
 }
 
 impl Fabric {
@@ -33,8 +33,8 @@ impl Fabric {
     pub(crate) fn for_each(mut test: impl FnMut(Self, &mut fastrand::Rng)) {
         let mut seed = 0;
         for chaos_seed in [None].into_iter().chain((0..how_many(8, 16)).map(Some)) {
-            for (tcp, crowded) in [(false, false), (false, true), (true, false), (true, true)] {
-                let fabric = Self { tcp, chaos_seed, crowded };
+            for (tcp, pulls) in [(false, false), (false, true), (true, false), (true, true)] {
+                let fabric = Self { tcp, chaos_seed, pulls };
                 seed += 1;
                 println!("{fabric:?}");
                 test(fabric, &mut fastrand::Rng::with_seed(seed));

@@ -45,7 +45,7 @@ impl Node {
     pub(crate) fn new(fabric: Fabric, secret: &str) -> Self {
         let domain = Domain::new(&[fabric.backend()], None, Secret::new(secret).unwrap()).unwrap();
         let mut endpoint = domain.open(&Options::default()).unwrap();
-        endpoint.config_mut().crowded = fabric.crowded;
+        endpoint.config_mut().receiver_pulls = fabric.pulls;
         // Nobody drives its peers while it closes, so it must not wait for them.
         let endpoint = SharedEndpoint::new(endpoint, Duration::ZERO);
         Self { endpoint, peers: Vec::new(), checks_contents: true, lent: Vec::new() }
