@@ -1,0 +1,163 @@
+//! Our registered regions, and the peers' that we have imported.
+
+use std::sync::Arc;
+
+use slotmap::{DefaultKey, Key as _, KeyData, SlotMap};
+use weftlink_transport::{
+    Access, Error, ErrorKind, Key, LinkId, Local, Memory, RegionId, Remote, RemoteId, Result,
+};
+
+use crate::ibv::{Domain, Registration, sys};
+use crate::wire::{self, End, RegionKey, VERSION};
+
+/// A region's base keeps these bits of its address, so that the device can use huge pages.
+const HUGE_PAGE_MASK: u64 = (2 << 20) - 1;
+
+struct Region {
+    registration: Registration,
+    address: usize,
+    len: usize,
+    access: Access,
+}
+
+pub(crate) struct Import {
+    pub(crate) link: LinkId,
+    pub(crate) key: RegionKey,
+}
+
+pub(crate) struct Regions {
+    own: SlotMap<DefaultKey, Region>,
+    imports: SlotMap<DefaultKey, Import>,
+    domain: Arc<Domain>,
+    ordering: sys::ibv_access_flags,
+}
+
+fn slot(id: u64) -> DefaultKey {
+    KeyData::from_ffi(id).into()
+}
+
+impl Regions {
+    pub(crate) fn new(domain: Arc<Domain>, ordering: sys::ibv_access_flags) -> Self {
+        Self { own: SlotMap::new(), imports: SlotMap::new(), domain, ordering }
+    }
+
+    /// # Safety
+    /// As for [`Transport::register`](weftlink_transport::Transport::register).
+    pub(crate) unsafe fn register(
+        &mut self,
+        memory: &Memory<'_>,
+        access: Access,
+    ) -> Result<RegionId> {
+        let rights = [
+            (Access::READ, sys::IBV_ACCESS_REMOTE_READ),
+            (Access::WRITE, sys::IBV_ACCESS_REMOTE_WRITE),
+            (Access::ATOMIC, sys::IBV_ACCESS_REMOTE_ATOMIC),
+        ];
+        let granted = rights.into_iter().filter(|(right, _)| access.contains(*right));
+        let flags = granted.fold(self.ordering, |flags, (_, flag)| flags | flag);
+        // Devices use a key again after as few as 256 registrations, and allocators an address at
+        // once. With a random base, an operation with a revoked key still falls outside the region.
+        let base = crate::random()? >> 1 & !HUGE_PAGE_MASK | memory.address as u64 & HUGE_PAGE_MASK;
+        // SAFETY: the caller's promise. The device writes locally only where a post tells it to.
+        let register = |flags| unsafe {
+            Registration::new(&self.domain, (memory.address, memory.len), base, flags)
+        };
+        let registration = register(flags | sys::IBV_ACCESS_LOCAL_WRITE)
+            .or_else(|cause| match cause.raw_os_error() {
+                // Read-only memory can still be a source.
+                Some(libc::EFAULT) if Access::READ.contains(access) => register(flags),
+                _ => Err(cause),
+            })
+            .map_err(|cause| Registration::failure(memory.len, cause))?;
+        let region =
+            Region { registration, address: memory.address as usize, len: memory.len, access };
+        Ok(RegionId(self.own.insert(region).data().as_ffi()))
+    }
+
+    pub(crate) fn deregister(&mut self, region: RegionId) {
+        self.own.remove(slot(region.0));
+    }
+
+    fn region(&self, id: RegionId) -> Result<&Region> {
+        self.own
+            .get(slot(id.0))
+            .ok_or_else(|| Error::new(ErrorKind::Invalid, "the region is not registered"))
+    }
+
+    /// Makes a key for the peer of our end of a link.
+    pub(crate) fn export(&self, region: RegionId, end: End) -> Result<Key> {
+        let Region { registration, len, access, .. } = self.region(region)?;
+        let key = RegionKey {
+            version: VERSION,
+            access: access.bits(),
+            unused: [0; _],
+            remote_key: registration.remote_key,
+            base: registration.base,
+            len: *len as u64,
+            end: end.opposite(),
+        };
+        Ok(bytemuck::bytes_of(&key).iter().copied().collect())
+    }
+
+    /// Imports a key, to be used for no more than `supported`.
+    pub(crate) fn import(
+        &mut self,
+        (link, end): (LinkId, End),
+        key: &[u8],
+        supported: Access,
+    ) -> Result<Remote> {
+        let mut key: RegionKey = wire::decode("key", key)?;
+        if key.end != end {
+            return Err(Error::new(ErrorKind::Access, "the key was exported to another link"));
+        }
+        let access = Access::from_bits_truncate(key.access) & supported;
+        key.access = access.bits();
+        let id = RemoteId(self.imports.insert(Import { link, key }).data().as_ffi());
+        Ok(Remote { id, len: key.len as usize, access, mapped: None })
+    }
+
+    pub(crate) fn release(&mut self, remote: RemoteId) {
+        self.imports.remove(slot(remote.0));
+    }
+
+    /// The import, if it allows this access. The owner's device checks again, but its refusal
+    /// costs the link.
+    pub(crate) fn remote(
+        &self,
+        remote: RemoteId,
+        needed: Access,
+        offset: usize,
+        len: usize,
+    ) -> Result<&Import> {
+        let import = self.imports.get(slot(remote.0));
+        let import =
+            import.ok_or_else(|| Error::new(ErrorKind::Invalid, "the import was released"))?;
+        let RegionKey { access, base, len: region_len, .. } = import.key;
+        let cause = if access & needed.bits() == 0 {
+            format!("the region does not allow {needed:?}")
+        } else if offset.checked_add(len).is_none_or(|end| end as u64 > region_len) {
+            format!("{len} bytes at {offset} lie outside a region of {region_len}")
+        } else if needed == Access::ATOMIC && !base.wrapping_add(offset as u64).is_multiple_of(8) {
+            format!("the word at {offset} is not aligned to 8 bytes")
+        } else {
+            return Ok(import);
+        };
+        Err(Error::new(ErrorKind::Access, cause))
+    }
+
+    /// A local buffer as the device names it. Its length must fit a `u32`.
+    pub(crate) fn segment(&self, local: &Local) -> Result<sys::ibv_sge> {
+        if local.len == 0 {
+            return Ok(sys::ibv_sge::default());
+        }
+        let outside =
+            || Error::new(ErrorKind::Invalid, "a local buffer must lie in a registered region");
+        let Region { registration, address, len, .. } =
+            self.region(local.region.ok_or_else(outside)?)?;
+        let offset = (local.address as usize).checked_sub(*address);
+        let offset =
+            offset.filter(|offset| offset.saturating_add(local.len) <= *len).ok_or_else(outside)?;
+        let addr = registration.base + offset as u64;
+        Ok(sys::ibv_sge { addr, length: local.len as u32, lkey: registration.local_key })
+    }
+}
