@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::time::Duration;
 
 use weftlink_transport::{Error, Token};
 
@@ -86,6 +87,11 @@ impl Link {
 
     pub(crate) fn max_reads(device_limit: i32) -> u8 {
         device_limit.clamp(0, MAX_READS) as u8
+    }
+
+    /// How long a device goes on repeating a packet.
+    pub(crate) fn retry_time(ack_timeout: u8) -> Duration {
+        Duration::from_nanos(4096 << ack_timeout) * u32::from(RETRIES + 1)
     }
 
     /// Points the queue pair at the peer's. The kernel checks the peer's numbers.

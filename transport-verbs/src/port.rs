@@ -186,6 +186,10 @@ impl Route {
         })
     }
 
+    pub(crate) fn is_up(&self) -> bool {
+        self.context.query_port(self.port).is_ok_and(|port| port.state == sys::IBV_PORT_ACTIVE)
+    }
+
     pub(crate) fn path_to(&self, peer: &Address) -> sys::ibv_ah_attr {
         sys::ibv_ah_attr {
             grh: sys::ibv_global_route {

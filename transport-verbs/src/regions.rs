@@ -36,6 +36,16 @@ fn slot(id: u64) -> DefaultKey {
     KeyData::from_ffi(id).into()
 }
 
+/// Devices use a key again after as few as 256 registrations, and allocators an address at once.
+/// With a random base, an operation with a revoked key still falls outside the new region. Local
+/// buffers keep their address, because some drivers copy to and from them with the CPU.
+fn choose_base(address: u64, access: Access) -> Result<u64> {
+    if access.is_empty() {
+        return Ok(address);
+    }
+    Ok((crate::random()? >> 1 & !HUGE_PAGE_MASK) | (address & HUGE_PAGE_MASK))
+}
+
 impl Regions {
     pub(crate) fn new(domain: Arc<Domain>, ordering: sys::ibv_access_flags) -> Self {
         Self { own: SlotMap::new(), imports: SlotMap::new(), domain, ordering }
@@ -55,9 +65,7 @@ impl Regions {
         ];
         let granted = rights.into_iter().filter(|(right, _)| access.contains(*right));
         let flags = granted.fold(self.ordering, |flags, (_, flag)| flags | flag);
-        // Devices use a key again after as few as 256 registrations, and allocators an address at
-        // once. With a random base, an operation with a revoked key still falls outside the region.
-        let base = crate::random()? >> 1 & !HUGE_PAGE_MASK | memory.address as u64 & HUGE_PAGE_MASK;
+        let base = choose_base(memory.address as u64, access)?;
         // SAFETY: the caller's promise. The device writes locally only where a post tells it to.
         let register = |flags| unsafe {
             Registration::new(&self.domain, (memory.address, memory.len), base, flags)

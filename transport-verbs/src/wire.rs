@@ -21,7 +21,8 @@ pub(crate) fn decode<T: Pod>(what: &str, bytes: &[u8]) -> Result<T> {
     let decoded = bytemuck::try_pod_read_unaligned(bytes).ok().filter(|_| bytes[0] == VERSION);
     decoded.ok_or_else(|| {
         let cause = format_args!(
-            "this is not a verbs {what} of version {VERSION}; run one release of Weftlink everywhere"
+            "this is not a verbs {what} of version {VERSION}; \
+             run one release of Weftlink everywhere"
         );
         Error::new(ErrorKind::Invalid, cause)
     })

@@ -32,6 +32,9 @@ impl QueuePair {
             srq: receives.map_or(null_mut(), |queue| queue.handle.as_ptr()),
             cap: capacity,
             qp_type: kind,
+            // With this set, ConnectX leaves short reads for its driver to copy, and that takes a
+            // region's base for a pointer.
+            sq_sig_all: 0,
             ..Default::default()
         };
         let calls = domain.calls();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use weftlink_transport::{Error, ErrorKind, LinkId};
 
-use super::{Links, Ready};
+use super::{Links, PORT_IS_DOWN, Ready};
 use crate::ibv::{DeviceEvent, sys};
 use crate::link::{Link, State};
 use crate::wire::kind;
@@ -124,6 +124,7 @@ impl Links {
     pub(super) fn on_tick(&mut self) {
         self.is_ticking = !self.by_queue_pair.is_empty();
         self.wake.set_ticking(self.is_ticking);
+        let mut stalled = Vec::new();
         for index in 0..self.table.capacity() {
             let Some(link) = self.table.get_mut(index) else { continue };
             if std::mem::take(&mut link.was_heard) {
@@ -133,12 +134,27 @@ impl Links {
                 State::Calling | State::Answered => {
                     self.mailbox.send(&link.peer, kind::PROBE, link.end, None)
                 }
-                // Otherwise a completion is due anyway, with success or with an error.
                 State::Open if link.under_way() == 0 || !link.is_all_signalled() => {
                     self.probe(LinkId(index as u32))
                 }
-                State::Open | State::Ended => {}
+                // A completion is due anyway, with success or with an error.
+                State::Open => stalled.push(LinkId(index as u32)),
+                State::Ended => {}
             }
+        }
+        self.end_if_port_stays_down(stalled);
+    }
+
+    /// Soft-RoCE can stop without any completion when its own port goes down.
+    fn end_if_port_stays_down(&mut self, stalled: Vec<LinkId>) {
+        if stalled.is_empty() || self.route.is_up() {
+            self.port_down_since = None;
+            return;
+        }
+        let down_for = self.port_down_since.get_or_insert_with(Instant::now).elapsed();
+        if down_for > Link::retry_time(self.config.ack_timeout) {
+            let cause = Error::new(ErrorKind::Closed, PORT_IS_DOWN);
+            stalled.into_iter().for_each(|id| self.doom(id, cause.clone()));
         }
     }
 }

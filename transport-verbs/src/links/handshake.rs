@@ -87,16 +87,12 @@ impl Links {
         let Link { state, peer, .. } = *self.link(id);
         match (letter.kind, state) {
             _ if letter.from != peer => {}
-            (kind::ANSWER, State::Calling) => {
-                if self.join(id, &letter.terms) {
-                    self.mailbox.send(&peer, kind::READY, letter.end, None);
-                    self.open(id);
-                }
-            }
+            (kind::ANSWER, State::Calling) => self.on_answer(id, letter),
             (kind::READY, State::Answered) => self.open(id),
             (kind::REFUSAL, State::Calling) => {
                 let cause = format_args!(
-                    "{peer} could not create a queue pair; check `ulimit -l` and `weftlink info` there"
+                    "{peer} could not create a queue pair; \
+                     check `ulimit -l` and `weftlink info` there"
                 );
                 self.doom_quietly(id, Error::new(ErrorKind::Unreachable, cause));
             }
@@ -115,6 +111,13 @@ impl Links {
         self.ready.push_back(Ready::Accepted { link: id });
         if self.join(id, &call.terms) {
             self.mailbox.send(&call.from, kind::ANSWER, call.end, Some(terms));
+        }
+    }
+
+    fn on_answer(&mut self, id: LinkId, answer: &Letter) {
+        if self.join(id, &answer.terms) {
+            self.mailbox.send(&answer.from, kind::READY, answer.end, None);
+            self.open(id);
         }
     }
 

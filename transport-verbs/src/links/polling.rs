@@ -2,7 +2,7 @@
 
 use weftlink_transport::{Error, ErrorKind, Event, HEADER_BYTES, LinkId, Result};
 
-use super::{Links, Ready};
+use super::{Links, PORT_IS_DOWN, Ready};
 use crate::ibv::sys;
 use crate::link::{Request, State};
 use crate::receives::Receives;
@@ -148,9 +148,6 @@ impl Links {
     fn explain(&self, id: LinkId, status: sys::ibv_wc_status) -> Error {
         let (link, context) = (&self.table[id.0 as usize], &self.domain.context);
         let (peer, what) = (link.peer, context.library.describe_status(status));
-        let is_port_up = || {
-            context.query_port(self.route.port).is_ok_and(|port| port.state == sys::IBV_PORT_ACTIVE)
-        };
         let (kind, cause) = match (status, &link.cause) {
             (sys::IBV_WC_REM_ACCESS_ERR, _) => (
                 ErrorKind::Access,
@@ -161,10 +158,7 @@ impl Links {
                 ErrorKind::Protocol,
                 format!("{peer} sent a malformed message; run one release of Weftlink everywhere"),
             ),
-            _ if !is_port_up() => (
-                ErrorKind::Closed,
-                "this host's RDMA port is down; check its cable and its interface".into(),
-            ),
+            _ if !self.route.is_up() => (ErrorKind::Closed, PORT_IS_DOWN.into()),
             (sys::IBV_WC_RETRY_EXC_ERR, _) => (
                 ErrorKind::Closed,
                 format!(

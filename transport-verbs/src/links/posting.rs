@@ -79,7 +79,7 @@ impl Links {
                 work.send_flags = sys::IBV_SEND_INLINE;
                 (Request::Nothing, self.batch.stage(header, payload))
             } else {
-                // A link takes at most half of what is free, so a stalled peer leaves some for others.
+                // It takes at most half of what is free, so a stalled peer leaves some for others.
                 let may_take = link.slots_held < self.free_send_slots.len().min(MAX_SLOTS_PER_LINK);
                 let Some(slot) = self.free_send_slots.pop_if(|_| may_take) else {
                     return Ok(self.busy());

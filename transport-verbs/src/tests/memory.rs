@@ -25,10 +25,8 @@ pub(super) fn register(side: &mut Side, bytes: *const [u8], access: Access) -> (
 pub(super) fn write(origin: &mut Side, source: Local, key: &[u8]) -> Result<()> {
     let remote = origin.transport.import(origin.link, key)?.id;
     // SAFETY: the source is left alone until the write has completed.
-    assert_eq!(
-        unsafe { origin.transport.write(source, remote, 0, None, Token(0)) }?,
-        Post::Pending
-    );
+    let post = unsafe { origin.transport.write(source, remote, 0, None, Token(0)) }?;
+    assert_eq!(post, Post::Pending);
     completion(origin)?;
     assert_eq!(origin.transport.flush(origin.link, Token(0))?, Post::Pending);
     completion(origin)
