@@ -16,7 +16,7 @@ pub struct Domain {
 
 impl Domain {
     /// Uses those of `known` that `names` lists, separated by commas. With no names, it uses all
-    /// that work here.
+    /// that work here and are [wanted by default](Backend::is_wanted_by_default).
     ///
     /// # Errors
     /// [`Error::UnknownBackend`].
@@ -25,7 +25,7 @@ impl Domain {
         Ok(Self { backends, chosen_by_name: names.is_some(), secret })
     }
 
-    /// The backends that [`new`](Self::new) would use.
+    /// The backends that [`new`](Self::new) would consider.
     ///
     /// # Errors
     /// [`Error::UnknownBackend`].
@@ -49,7 +49,10 @@ impl Domain {
     /// [`Error::BackendUnavailable`] for a backend that was named, or if none works.
     pub fn open(&self, options: &Options) -> Result<Endpoint> {
         let (mut transports, mut left_out) = (Vec::new(), None);
-        for backend in &self.backends {
+        let is_wanted = |backend: &&Arc<dyn Backend>| backend.is_wanted_by_default(options);
+        // With nothing else to use, a slow start is better than none.
+        let take_all = self.chosen_by_name || !self.backends.iter().any(|b| is_wanted(&b));
+        for backend in self.backends.iter().filter(|backend| take_all || is_wanted(backend)) {
             let name = backend.name().to_owned();
             match backend.open(options) {
                 Ok(transport) => transports.push((name, transport)),
@@ -61,6 +64,50 @@ impl Domain {
         match left_out {
             Some(error) if self.chosen_by_name || transports.is_empty() => Err(error),
             _ => Endpoint::new(transports, self.secret.clone()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weftlink_transport::{Device, ErrorKind, Transport};
+
+    use super::*;
+
+    /// Fails to open, so the error names the first backend that was tried.
+    struct Absent(&'static str);
+
+    impl Backend for Absent {
+        fn name(&self) -> &str {
+            self.0
+        }
+
+        fn is_wanted_by_default(&self, _: &Options) -> bool {
+            self.0 != "slow"
+        }
+
+        fn devices(&self, _: &Options) -> weftlink_transport::Result<Vec<Device>> {
+            Ok(Vec::new())
+        }
+
+        fn open(&self, _: &Options) -> weftlink_transport::Result<Box<dyn Transport>> {
+            Err(weftlink_transport::Error::new(ErrorKind::Unavailable, "absent"))
+        }
+    }
+
+    #[test]
+    fn an_unwanted_backend_opens_only_by_name_or_for_lack_of_another() {
+        let known: [Arc<dyn Backend>; 2] = [Arc::new(Absent("slow")), Arc::new(Absent("quick"))];
+        for (known, names, expected) in [
+            (&known[..], None, "quick"),
+            (&known, Some("slow,quick"), "slow"),
+            (&known[..1], None, "slow"),
+        ] {
+            let domain = Domain::new(known, names, Secret::random().unwrap()).unwrap();
+            let error = domain.open(&Options::default()).err();
+            assert!(
+                matches!(error, Some(Error::BackendUnavailable { name, .. }) if name == expected)
+            );
         }
     }
 }

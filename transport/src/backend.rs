@@ -8,6 +8,13 @@ pub trait Backend: Send + Sync {
     /// The lower-case name that `WEFTLINK_BACKEND` takes, of at most 32 bytes.
     fn name(&self) -> &str;
 
+    /// Whether a job that names no backend should open it. One that is slow to load says no,
+    /// unless a cheap look shows that it is needed.
+    fn is_wanted_by_default(&self, options: &Options) -> bool {
+        let _ = options;
+        true
+    }
+
     /// The devices that it can use on this host.
     ///
     /// # Errors
