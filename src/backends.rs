@@ -12,6 +12,8 @@ pub fn backends() -> Vec<Arc<dyn Backend>> {
         Arc::new(weftlink_transport_shm::Shm),
         #[cfg(feature = "tcp")]
         Arc::new(weftlink_transport_tcp::Tcp),
+        #[cfg(feature = "ofi")]
+        Arc::new(weftlink_transport_ofi::Ofi),
     ]
 }
 

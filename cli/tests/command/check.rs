@@ -13,7 +13,8 @@ fn summary(stdout: &str) -> Vec<&str> {
 fn every_backend_is_checked_and_each_case_is_shown_once() {
     let stdout = succeeds(&mut weftlink("check"));
     let sections: Vec<_> = stdout.split("Checking ").skip(1).collect();
-    assert_eq!((sections.len(), summary(&stdout).len()), (2, 2), "{stdout}");
+    let checked = summary(&stdout).into_iter().filter(|line| !line.contains(": unavailable: "));
+    assert!(sections.len() >= 2 && sections.len() == checked.count(), "{stdout}");
     for ((name, cases), line) in ["shm", "tcp"].into_iter().zip(sections).zip(summary(&stdout)) {
         assert!(cases.starts_with(&format!("{name} on 2 ranks\n")), "{stdout}");
         assert_eq!(cases.matches("messages: every size: passed").count(), 1);
@@ -39,7 +40,7 @@ fn a_named_backend_is_checked_alone() {
 #[test]
 fn across_hosts_shm_is_checked_within_each_and_says_so() {
     let stdout = succeeds(&mut shell(3, "WEFTLINK_HOST_ID=host$((R % 2)) $W check"));
-    let [shm, tcp] = summary(&stdout)[..] else { panic!("{stdout}") };
+    let [shm, tcp, ..] = summary(&stdout)[..] else { panic!("{stdout}") };
     assert!(shm.ends_with("on 3 ranks, only within 2 groups that it cannot join"), "{stdout}");
     assert!(tcp.ends_with("on 3 ranks"), "{stdout}");
 }
@@ -62,7 +63,7 @@ fn a_backend_that_one_rank_lacks_is_listed_and_fails_only_if_named() {
         command
     };
     let stdout = succeeds(&mut check(""));
-    let [shm, tcp] = summary(&stdout)[..] else { panic!("{stdout}") };
+    let [shm, tcp, ..] = summary(&stdout)[..] else { panic!("{stdout}") };
     assert!(shm.starts_with("shm: unavailable: rank 1: WEFTLINK_HOST_ID"), "{stdout}");
     assert!(tcp.contains(" 0 failed"), "{stdout}");
     fails(&mut check("--backend shm"), 1, "backend shm is unavailable: rank 1: WEFTLINK_HOST_ID");

@@ -1,0 +1,221 @@
+//! Handing work to the provider. Each post returns whether there was room for it.
+
+use std::ffi::c_void;
+
+use weftlink_transport::{Atomic, Result};
+
+use super::sys::{self, call};
+use super::{Departure, Destination, Fabric, Slot};
+
+const NO_ROOM: isize = -(libc::EAGAIN as isize);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Action {
+    Read,
+    /// It completes once the target can see it, and may give the target this completion data.
+    Write(Option<u64>),
+    Atomic(Atomic),
+}
+
+/// A one-sided operation.
+pub(crate) struct Transfer {
+    pub(crate) action: Action,
+    /// An address and its descriptor. With none, at most `max_frame` bytes are fetched into the
+    /// post's own slot, as an atomic operation's result always is.
+    pub(crate) local: Option<(*mut u8, *mut c_void)>,
+    pub(crate) len: usize,
+    pub(crate) remote: u64,
+    pub(crate) key: u64,
+}
+
+impl<Note> Fabric<Note> {
+    pub(super) fn post_receives(&mut self) -> Result<()> {
+        while let Some(&slot) = self.unposted.last() {
+            let (raw, len) = (self.endpoint.raw, self.profile.max_frame);
+            let ((buffer, descriptor), context) =
+                (self.slots.buffer(slot), self.slots.context(slot));
+            // SAFETY: nothing else uses the slot until its completion.
+            let status = unsafe {
+                call!(
+                    (*raw).msg,
+                    recv(raw, buffer.cast(), len, descriptor, sys::NO_ADDRESS, context)
+                )
+            };
+            if !self.was_taken("post a receive", status)? {
+                break;
+            }
+            self.unposted.pop();
+        }
+        Ok(())
+    }
+
+    /// Sends a frame of at most `max_inject` bytes. Nothing more is heard of it.
+    pub(crate) fn inject(&mut self, to: Destination, parts: [&[u8]; 3]) -> Result<bool> {
+        let Some((slot, len)) = self.stage(parts) else { return Ok(false) };
+        let (raw, buffer) = (self.endpoint.raw, self.slots.buffer(slot).0);
+        // SAFETY: the slot holds `len` bytes, and is free again on return.
+        let status = unsafe { call!((*raw).msg, inject(raw, buffer.cast(), len, to.0)) };
+        self.was_taken("send", status)
+    }
+
+    /// Sends a frame, whose completion brings `note` back.
+    pub(crate) fn send(&mut self, to: Destination, parts: [&[u8]; 3], note: Note) -> Result<bool> {
+        let Some((slot, len)) = self.stage(parts) else { return Ok(false) };
+        let (raw, (buffer, mut descriptor)) = (self.endpoint.raw, self.slots.buffer(slot));
+        let message = sys::fi_msg {
+            msg_iov: &sys::iovec { iov_base: buffer.cast(), iov_len: len as _ },
+            desc: &mut descriptor,
+            iov_count: 1,
+            addr: to.0,
+            context: self.slots.context(slot),
+            data: 0,
+        };
+        let level = match self.profile.departure {
+            Departure::OnCompletion => sys::FI_TRANSMIT_COMPLETE,
+            Departure::OnInject | Departure::ThroughSocket => sys::FI_INJECT_COMPLETE,
+        };
+        // SAFETY: the slot is left alone until its completion. Without `FI_ASYNC_IOV`, the
+        // description is needed only during the call.
+        let status =
+            unsafe { call!((*raw).msg, sendmsg(raw, &message, sys::FI_COMPLETION | level)) };
+        self.occupy(slot, note, "send", status)
+    }
+
+    /// Starts a transfer, whose completion brings `note` back.
+    ///
+    /// # Safety
+    /// The local memory is valid for the action until then, and has its descriptor if it needs one.
+    pub(crate) unsafe fn transfer(
+        &mut self,
+        to: Destination,
+        transfer: Transfer,
+        note: Note,
+    ) -> Result<bool> {
+        let Some(slot) = self.next_free_slot() else { return Ok(false) };
+        let Transfer { action, local, len, remote, key } = transfer;
+        assert!(local.is_some() || len <= self.profile.max_frame);
+        let (local, mut descriptor) = local.unwrap_or_else(|| self.slots.buffer(slot));
+        let raw = self.endpoint.raw;
+        let mut message = sys::fi_msg_rma {
+            msg_iov: &sys::iovec { iov_base: local.cast(), iov_len: len as _ },
+            desc: &mut descriptor,
+            iov_count: 1,
+            addr: to.0,
+            rma_iov: &sys::fi_rma_iov { addr: remote, len, key },
+            rma_iov_count: 1,
+            context: self.slots.context(slot),
+            data: 0,
+        };
+        // SAFETY: the caller's promise, and the slot is left alone until its completion.
+        let status = unsafe {
+            match action {
+                Action::Read => call!((*raw).rma, readmsg(raw, &message, sys::FI_COMPLETION)),
+                Action::Write(data) => {
+                    message.data = data.unwrap_or(0);
+                    let notify = data.map_or(0, |_| sys::FI_REMOTE_CQ_DATA);
+                    let flags = sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE | notify;
+                    call!((*raw).rma, writemsg(raw, &message, flags))
+                }
+                Action::Atomic(operation) => self.post_atomic(to, &transfer, operation, slot),
+            }
+        };
+        self.occupy(slot, note, "start a one-sided operation", status)
+    }
+
+    /// The operands follow the result in the slot, for they too must outlive the call.
+    ///
+    /// # Safety
+    /// As for [`transfer`](Self::transfer), and the slot is free.
+    unsafe fn post_atomic(
+        &self,
+        to: Destination,
+        transfer: &Transfer,
+        operation: Atomic,
+        slot: Slot,
+    ) -> isize {
+        let &Transfer { remote, key, .. } = transfer;
+        let (raw, context) = (self.endpoint.raw, self.slots.context(slot));
+        let (buffer, own) = self.slots.buffer(slot);
+        let (words, word) = (buffer.cast::<[u64; 3]>(), sys::FI_UINT64);
+        let [result, first, second] = [0, 8, 16].map(|offset| buffer.wrapping_add(offset).cast());
+        // SAFETY: the caller's promise. A slot is aligned, and longer than three words.
+        unsafe {
+            match operation {
+                Atomic::FetchAdd(addend) => {
+                    words.write([0, addend, 0]);
+                    call!(
+                        (*raw).atomic,
+                        readwrite(
+                            raw,
+                            first,
+                            1,
+                            own,
+                            result,
+                            own,
+                            to.0,
+                            remote,
+                            key,
+                            word,
+                            sys::FI_SUM,
+                            context
+                        )
+                    )
+                }
+                Atomic::CompareSwap { expected, new } => {
+                    words.write([0, new, expected]);
+                    call!(
+                        (*raw).atomic,
+                        compwrite(
+                            raw,
+                            first,
+                            1,
+                            own,
+                            second,
+                            own,
+                            result,
+                            own,
+                            to.0,
+                            remote,
+                            key,
+                            word,
+                            sys::FI_CSWAP,
+                            context
+                        )
+                    )
+                }
+            }
+        }
+    }
+
+    /// Copies a frame into the next free slot, and returns that with the frame's length.
+    #[inline]
+    fn stage(&mut self, parts: [&[u8]; 3]) -> Option<(Slot, usize)> {
+        let slot = self.next_free_slot()?;
+        // SAFETY: a slot is this long, and the provider does not hold a free one.
+        let buffer = unsafe {
+            std::slice::from_raw_parts_mut(self.slots.buffer(slot).0, self.profile.max_frame)
+        };
+        let mut len = 0;
+        for part in parts {
+            buffer[len..len + part.len()].copy_from_slice(part);
+            len += part.len();
+        }
+        Some((slot, len))
+    }
+
+    fn occupy(&mut self, slot: Slot, note: Note, action: &str, status: isize) -> Result<bool> {
+        let was_taken = self.was_taken(action, status)?;
+        if was_taken {
+            self.free.pop();
+            self.notes[slot.0] = Some(note);
+        }
+        Ok(was_taken)
+    }
+
+    fn was_taken(&self, action: &str, status: isize) -> Result<bool> {
+        match status {
+            NO_ROOM => Ok(false),
+            _ => self.endpoint.library.check(action, status).map(|()| true),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Sending messages, and turning completions into events.
+
+use weftlink_transport::{Error, ErrorKind, Event, Header, LinkId, Post, Result, SendOptions};
+
+use super::lifecycle::EFFORT_OF_IDLE_POLL;
+use super::{OfiTransport, known, tagged};
+use crate::fabric::{Completion, Departure};
+use crate::link::{Fetch, Note, State, Work};
+use crate::wire::{Kind, Prefix};
+
+/// A poll looks at no more completions than this that give no event.
+const SILENT_COMPLETIONS: usize = 32;
+
+impl OfiTransport {
+    #[inline]
+    pub(super) fn send_message(
+        &mut self,
+        id: LinkId,
+        header: &Header,
+        payload: &[u8],
+        options: SendOptions,
+    ) -> Result<Post> {
+        let (len, limit) = (payload.len(), self.attributes.max_payload);
+        if len > limit {
+            let cause = format_args!("a payload of {len} bytes exceeds {limit}");
+            return Err(Error::new(ErrorKind::Invalid, cause));
+        }
+        let link = known(&mut self.links, id)?;
+        let Some(peer) = link.peer()? else { return Ok(Post::Busy) };
+        match link.send(&mut self.fabric, peer, Kind::Message, [header, payload], options) {
+            Ok(post) => {
+                self.list_chores(id.0 as usize);
+                Ok(post)
+            }
+            Err(cause) => {
+                self.fail_links(Some(peer.destination), &cause);
+                Err(Error::new(ErrorKind::Closed, cause))
+            }
+        }
+    }
+
+    /// Whether nothing on the link depends on this end any more. If not, it sets about that.
+    pub(super) fn drain(&mut self, id: LinkId) -> bool {
+        let Ok(link) = known(&mut self.links, id) else { return true };
+        if !matches!(link.state, State::Open(_)) {
+            return true;
+        }
+        let is_sent = link.in_flight == 0 && link.notices.is_empty();
+        if self.fabric.profile.departure != Departure::ThroughSocket {
+            return is_sent;
+        }
+        // Closing a socket with unread input discards what it has not sent.
+        link.must_ask = link.outgoing.has_unasked();
+        let is_confirmed = link.outgoing.unconfirmed_bytes() == 0;
+        self.list_chores(id.0 as usize);
+        is_sent && is_confirmed
+    }
+
+    #[inline]
+    pub(super) fn next_event(&mut self) -> Option<Event<'_>> {
+        if !self.with_chores.is_empty() {
+            self.do_listed_chores();
+        }
+        for _ in 0..SILENT_COMPLETIONS {
+            if !self.events.is_empty() {
+                break;
+            }
+            let Some(completion) = self.fabric.next_completion() else {
+                self.effort += EFFORT_OF_IDLE_POLL;
+                break;
+            };
+            self.effort += 1;
+            match completion {
+                Completion::Frame(frame) => {
+                    // SAFETY: it stays until the next completion, and so until the next call.
+                    if let Some(event) = self.on_frame(unsafe { &*frame }) {
+                        return Some(event);
+                    }
+                }
+                Completion::Written(data) => self.on_written(data),
+                Completion::Ended(note, result) => self.on_ended(note, result),
+                Completion::Broken(cause) => self.fail_links(None, &cause),
+                Completion::Other => {}
+            }
+        }
+        self.events.pop_front()
+    }
+
+    /// Frames that name no link of ours are dropped in silence: late ones are normal.
+    #[inline]
+    fn on_frame<'a>(&mut self, frame: &'a [u8]) -> Option<Event<'a>> {
+        let (prefix, body) = Prefix::decode(frame)?;
+        let (id, index) = (LinkId(prefix.to.index), prefix.to.index as usize);
+        if matches!(tagged(&mut self.links, prefix.to)?.state, State::Calling(..)) {
+            // It has overtaken the welcome, which an answer will need.
+            self.listen_to(index);
+        }
+        let link = &mut self.links[index];
+        match &mut link.state {
+            State::Open(_) | State::Calling(..) => {}
+            State::Ending(ending) => ending.quiet_since = None,
+            _ => return None,
+        }
+        let event =
+            match prefix.kind {
+                Kind::Message => (body.split_first_chunk())
+                    .map(|(header, payload)| Event::Message { link: id, header, payload }),
+                Kind::Notice => (body.try_into().ok())
+                    .map(|value| Event::Notified { link: id, value: u32::from_le_bytes(value) }),
+                Kind::Receipt => None,
+            };
+        if prefix.kind != Kind::Receipt
+            && !(event.is_some() && link.incoming.record(prefix.sequence))
+        {
+            let cause = "the peer sent a frame that is malformed, repeated or beyond its window";
+            self.start_ending(index, Error::new(ErrorKind::Protocol, cause));
+            return None;
+        }
+        if prefix.wants_receipt {
+            link.incoming.request_receipt(prefix.sequence);
+        }
+        // At once, for the user may not poll again while the peer's send waits.
+        if link.incoming.is_receipt_owed() {
+            self.do_chores(index);
+        }
+        self.confirm(index, prefix.received);
+        event
+    }
+
+    #[inline]
+    pub(super) fn confirm(&mut self, index: usize, received: u32) {
+        let complete = |token| self.events.push_back(Event::Completed { token, result: Ok(()) });
+        self.links[index].outgoing.confirm(received, complete);
+    }
+
+    fn on_ended(&mut self, Note { link: tag, work }: Note, result: Result<*const u8>) {
+        if let Work::Write(token, _) | Work::Read(token) = work {
+            self.events.push_back(Event::Completed { token, result: result.clone().map(drop) });
+        }
+        let Some(link) = tagged(&mut self.links, tag) else { return };
+        link.in_flight -= 1;
+        link.writes_in_flight -= usize::from(matches!(work, Work::Write(..)));
+        if let Work::Fetch(place) = work
+            && let Some(Fetch { token, local }) = link.fetches.try_remove(place)
+        {
+            // SAFETY: the post has not ended, so its buffer is valid, and the slot is as long.
+            let copy = |slot| unsafe { local.address.copy_from_nonoverlapping(slot, local.len) };
+            self.events.push_back(Event::Completed { token, result: result.clone().map(copy) });
+        }
+        match (work, result) {
+            // A frame's token waits for the link's end, whose goodbye may yet confirm it.
+            (_, Err(cause)) => {
+                if let State::Open(peer) = link.state {
+                    self.fail_links(Some(peer.destination), &cause);
+                }
+            }
+            (Work::Frame(Some(sequence)), Ok(_)) => {
+                if let Some(token) = link.outgoing.take_token(sequence) {
+                    self.events.push_back(Event::Completed { token, result: Ok(()) });
+                }
+            }
+            (Work::Write(_, Some(value)), Ok(_)) => {
+                link.notices.push_back(value);
+                self.do_chores(tag.index as usize);
+            }
+            _ => {}
+        }
+    }
+
+    /// Leaves the link's chores, if it has any, to the next poll.
+    #[inline]
+    pub(super) fn list_chores(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        if link.has_chores() && !link.is_listed && matches!(link.state, State::Open(_)) {
+            link.is_listed = true;
+            self.with_chores.push(link.tag);
+        }
+    }
+
+    fn do_chores(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        if let State::Open(peer) = link.state
+            && let Err(cause) = link.do_chores(&mut self.fabric, peer)
+        {
+            self.fail_links(Some(peer.destination), &cause);
+        }
+        self.list_chores(index);
+    }
+
+    fn do_listed_chores(&mut self) {
+        // Backwards, because those that are not finished go to the end again.
+        for position in (0..self.with_chores.len()).rev() {
+            let tag = self.with_chores.swap_remove(position);
+            if let Some(link) = tagged(&mut self.links, tag) {
+                link.is_listed = false;
+                self.do_chores(tag.index as usize);
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Reads, writes and atomics.
+//!
+//! A notification travels as remote completion data where that has room for the link's serial
+//! beside the value. Otherwise it is a frame, which is sent once the write has been delivered.
+
+use std::ffi::c_void;
+
+use weftlink_transport::{
+    Access, Error, ErrorKind, Event, LinkId, Local, Post, Remote, RemoteId, Result, SendOptions,
+    Token,
+};
+
+use super::{OfiTransport, known, tagged};
+use crate::fabric::{Action, Transfer};
+use crate::link::{Fetch, Note, State, Work};
+use crate::regions::Import;
+use crate::wire::Kind;
+
+impl OfiTransport {
+    pub(super) fn import_key(&mut self, link: LinkId, key: &[u8]) -> Result<Remote> {
+        let link = known(&mut self.links, link)?;
+        let early = || Error::new(ErrorKind::Invalid, "the link has not been made yet");
+        let mut import = Import::decode(key, link.peer()?.ok_or_else(early)?.tag, link.tag)?;
+        import.access &= self.fabric.profile.one_sided;
+        link.has_transfers = true;
+        let id = RemoteId(self.imports.insert(import));
+        Ok(Remote { id, len: import.len, access: import.access, mapped: None })
+    }
+
+    /// A write's data is the bare value of its notification.
+    ///
+    /// # Safety
+    /// `local` is valid for the action until the post has ended.
+    pub(super) unsafe fn transfer(
+        &mut self,
+        mut action: Action,
+        local: Local,
+        remote: RemoteId,
+        offset: usize,
+        token: Token,
+    ) -> Result<Post> {
+        let (access, len) = match action {
+            Action::Read => (Access::READ, local.len),
+            Action::Write(_) => (Access::WRITE, local.len),
+            Action::Atomic(_) => (Access::ATOMIC, size_of::<u64>()),
+        };
+        if len != local.len || len > self.attributes.max_transfer {
+            let cause = format_args!("{access:?} cannot take a buffer of {} bytes", local.len);
+            return Err(Error::new(ErrorKind::Invalid, cause));
+        }
+        let import = self.imports.get(remote.0)?;
+        let (remote, descriptor) = (import.locate(access, offset, len)?, self.descriptor(local)?);
+        let gone = || Error::new(ErrorKind::Closed, "the link to the region's owner has ended");
+        let link = tagged(&mut self.links, import.link).ok_or_else(gone)?;
+        let Some(peer) = link.peer()?.filter(|_| link.has_room() && link.notices.is_empty()) else {
+            return Ok(Post::Busy);
+        };
+        let work = match &mut action {
+            Action::Write(data) => {
+                let can_ride = self.fabric.profile.has_wide_notifications && len > 0;
+                let notice = data.take_if(|_| !can_ride).map(|value| value as u32);
+                *data = data.map(|value| u64::from(peer.tag.serial()) << 32 | value);
+                Work::Write(token, notice)
+            }
+            Action::Read if !self.fabric.profile.loses_reads => Work::Read(token),
+            Action::Read | Action::Atomic(_) => Work::Fetch(link.fetches.vacant_key()),
+        };
+        // Not every provider takes an empty transfer.
+        if len == 0 {
+            let Work::Write(_, Some(value)) = work else { return Ok(Post::Done) };
+            let parts = [&value.to_le_bytes()[..], &[]];
+            return link.send(&mut self.fabric, peer, Kind::Notice, parts, SendOptions::default());
+        }
+        let is_fetch = matches!(work, Work::Fetch(_));
+        let direct = (!is_fetch).then_some((local.address, descriptor));
+        let transfer = Transfer { action, local: direct, len, remote, key: import.key };
+        let note = Note { link: link.tag, work };
+        // SAFETY: the caller's promise.
+        if !unsafe { self.fabric.transfer(peer.destination, transfer, note) }? {
+            return Ok(Post::Busy);
+        }
+        if is_fetch {
+            link.fetches.insert(Fetch { token, local });
+        }
+        link.in_flight += 1;
+        link.writes_in_flight += usize::from(access == Access::WRITE);
+        Ok(Post::Pending)
+    }
+
+    fn descriptor(&self, local: Local) -> Result<*mut c_void> {
+        if !self.attributes.needs_local_region || local.len == 0 {
+            return Ok(std::ptr::null_mut());
+        }
+        let region = local.region.map(|region| self.regions.get(region.0)).transpose()?;
+        let region = region.filter(|region| region.contains(local.address.addr(), local.len));
+        let cause = "this provider needs the local buffer to lie in a registered region";
+        Ok(region.ok_or_else(|| Error::new(ErrorKind::Invalid, cause))?.registration.descriptor)
+    }
+
+    pub(super) fn on_written(&mut self, data: u64) {
+        if let Some(&index) = self.serials.get(&((data >> 32) as u32))
+            && matches!(self.links[index].state, State::Open(_) | State::Ending(_))
+        {
+            self.events
+                .push_back(Event::Notified { link: LinkId(index as u32), value: data as u32 });
+        }
+    }
+}

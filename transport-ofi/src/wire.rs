@@ -1,0 +1,189 @@
+//! What goes between two transports: frames on the fabric, and records on a lifeline.
+//!
+//! Numbers are little-endian. Everything starts with [`VERSION`], as addresses and keys do.
+
+use weftlink_transport::MAX_ADDRESS_BYTES;
+
+pub(crate) const VERSION: u8 = 1;
+
+/// Reads fields from the front of some bytes.
+pub(crate) struct Fields<'a>(pub(crate) &'a [u8]);
+
+impl<'a> Fields<'a> {
+    /// The fields behind the version, if that is ours.
+    pub(crate) fn of(bytes: &'a [u8]) -> Option<Self> {
+        bytes.strip_prefix(&[VERSION]).map(Self)
+    }
+
+    pub(crate) fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (field, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*field)
+    }
+
+    pub(crate) fn u32(&mut self) -> Option<u32> {
+        self.take().map(u32::from_le_bytes)
+    }
+
+    pub(crate) fn u64(&mut self) -> Option<u64> {
+        self.take().map(u64::from_le_bytes)
+    }
+
+    /// Bytes behind one that gives their number.
+    pub(crate) fn counted(&mut self) -> Option<&'a [u8]> {
+        let [len] = self.take()?;
+        self.0.split_off(..usize::from(len))
+    }
+
+    fn tag(&mut self) -> Option<Tag> {
+        Some(Tag { index: self.u32()?, nonce: self.u64()? })
+    }
+}
+
+/// Names one end of one link, for ever.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tag {
+    pub(crate) index: u32,
+    /// The low half counts the transport's links, which stops stale frames. The high half is
+    /// random, which stops foreign ones.
+    pub(crate) nonce: u64,
+}
+
+impl Tag {
+    /// All that fits beside a value in remote completion data.
+    pub(crate) fn serial(self) -> u32 {
+        self.nonce as u32
+    }
+
+    fn encode(self) -> [u8; 12] {
+        let mut bytes = [0; 12];
+        bytes[..4].copy_from_slice(&self.index.to_le_bytes());
+        bytes[4..].copy_from_slice(&self.nonce.to_le_bytes());
+        bytes
+    }
+}
+
+/// What follows a frame's [`Prefix`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A header and a payload.
+    Message = 0,
+    /// The `u32` of a notification, whose write has been delivered.
+    Notice = 1,
+    /// Nothing. It has no sequence number of its own, and is never acknowledged.
+    Receipt = 2,
+}
+
+pub(crate) const PREFIX_BYTES: usize = 24;
+
+/// In bytes: version, kind, `wants_receipt`, zero, then the rest in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Prefix {
+    pub(crate) kind: Kind,
+    /// Asks to hear when this frame and all before it have arrived.
+    pub(crate) wants_receipt: bool,
+    pub(crate) to: Tag,
+    /// A receipt repeats the last number that was used.
+    pub(crate) sequence: u32,
+    /// All frames below this number have arrived from the other direction.
+    pub(crate) received: u32,
+}
+
+impl Prefix {
+    #[inline]
+    pub(crate) fn encode(&self) -> [u8; PREFIX_BYTES] {
+        let mut bytes = [0; PREFIX_BYTES];
+        bytes[..3].copy_from_slice(&[VERSION, self.kind as u8, self.wants_receipt.into()]);
+        bytes[4..16].copy_from_slice(&self.to.encode());
+        bytes[16..20].copy_from_slice(&self.sequence.to_le_bytes());
+        bytes[20..].copy_from_slice(&self.received.to_le_bytes());
+        bytes
+    }
+
+    /// Also returns what follows it.
+    #[inline]
+    pub(crate) fn decode(frame: &[u8]) -> Option<(Self, &[u8])> {
+        let mut fields = Fields::of(frame)?;
+        let [kind, wants_receipt, _] = fields.take()?;
+        let prefix = Self {
+            kind: *[Kind::Message, Kind::Notice, Kind::Receipt].get(usize::from(kind))?,
+            wants_receipt: wants_receipt != 0,
+            to: fields.tag()?,
+            sequence: fields.u32()?,
+            received: fields.u32()?,
+        };
+        Some((prefix, fields.0))
+    }
+}
+
+/// Every record is padded to this.
+pub(crate) const RECORD_BYTES: usize = 23 + MAX_ADDRESS_BYTES;
+
+/// In bytes: version, the variant's number, then its fields.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Record {
+    /// From the caller. `callee` is the instance in the address that it dialled.
+    Hello { callee: u64, tag: Tag, address: Vec<u8> },
+    /// The answer.
+    Welcome { tag: Tag },
+    /// From either end, with its final counts of frames.
+    Goodbye { sent: u32, received: u32 },
+}
+
+impl Record {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut bytes = match self {
+            Self::Hello { callee, tag, address } => {
+                let len = [address.len() as u8];
+                [&[VERSION, 0][..], &callee.to_le_bytes(), &tag.encode(), &len, address].concat()
+            }
+            Self::Welcome { tag } => [&[VERSION, 1][..], &tag.encode()].concat(),
+            Self::Goodbye { sent, received } => {
+                [&[VERSION, 2][..], &sent.to_le_bytes(), &received.to_le_bytes()].concat()
+            }
+        };
+        bytes.resize(RECORD_BYTES, 0);
+        bytes
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut fields = Fields::of(bytes)?;
+        Some(match fields.take()? {
+            [0] => Self::Hello {
+                callee: fields.u64()?,
+                tag: fields.tag()?,
+                address: fields.counted()?.to_vec(),
+            },
+            [1] => Self::Welcome { tag: fields.tag()? },
+            [2] => Self::Goodbye { sent: fields.u32()?, received: fields.u32()? },
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TAG: Tag = Tag { index: 7, nonce: u64::MAX - 1 };
+
+    #[test]
+    fn only_a_whole_prefix_of_our_version_decodes() {
+        let prefix =
+            Prefix { kind: Kind::Notice, wants_receipt: true, to: TAG, sequence: 1, received: 2 };
+        let bytes = prefix.encode();
+        assert_eq!(Prefix::decode(&[&bytes[..], b"rest"].concat()), Some((prefix, &b"rest"[..])));
+        assert!((0..PREFIX_BYTES).all(|len| Prefix::decode(&bytes[..len]).is_none()));
+        for version_or_kind in [0, 1] {
+            let mut spoilt = bytes;
+            spoilt[version_or_kind] = 9;
+            assert_eq!(Prefix::decode(&spoilt), None);
+        }
+    }
+
+    #[test]
+    fn the_longest_address_fits_in_a_record() {
+        let hello = Record::Hello { callee: 3, tag: TAG, address: vec![5; MAX_ADDRESS_BYTES] };
+        assert_eq!(Record::decode(&hello.encode()), Some(hello));
+    }
+}

@@ -1,0 +1,89 @@
+//! What the conformance suite cannot know of this backend: stale frames, keys and bad settings.
+
+mod common;
+
+use common::{HEADER, Pair, eventually, open, options};
+use weftlink_transport::{
+    Access, Backend, ErrorKind, Event, Local, Memory, MemoryKind, Post, SendOptions, Token,
+};
+use weftlink_transport_ofi::Ofi;
+
+#[test]
+fn a_late_frame_does_not_reach_the_next_link_with_its_id() {
+    for provider in ["tcp", "shm", "sockets"] {
+        let mut pair = Pair::new(provider);
+        let (old_out, old_into) = (pair.out, pair.into);
+        // The caller has not heard of the disconnect when it sends.
+        pair.callee.disconnect(old_into);
+        let mut other = open(provider);
+        other.connect(pair.callee.address()).unwrap();
+        let reused = eventually(|| {
+            other.maintain();
+            pair.callee.maintain();
+            pair.callee
+                .poll()
+                .map(|event| matches!(event, Event::Accepted { link } if link == old_into))
+        });
+        assert!(reused, "the test needs the id to be used again");
+        let late = pair.caller.send(old_out, &HEADER, b"late", SendOptions::default());
+        assert_eq!(late, Ok(Post::Done));
+        // Its first message follows the late one, and fails on any other event.
+        pair.link();
+    }
+}
+
+#[test]
+fn a_key_works_only_on_its_link_and_while_it_is_registered() {
+    for provider in ["tcp", "sockets"] {
+        let (mut target, mut source) = ([0u8; 64], [9u8; 64]);
+        let mut pair = Pair::new(provider);
+        let memory = Memory { address: target.as_mut_ptr(), len: 64, kind: MemoryKind::Host };
+        // SAFETY: the memory outlives the transports.
+        let region = unsafe { pair.callee.register(&memory, Access::WRITE) }.unwrap();
+        let key = pair.callee.export(region, pair.into).unwrap();
+        let remote = pair.caller.import(pair.out, &key).unwrap();
+        pair.link();
+        assert_eq!(pair.caller.import(pair.out, &key).unwrap_err().kind(), ErrorKind::Access);
+
+        pair.callee.deregister(region);
+        let local = Local { address: source.as_mut_ptr(), len: 64, region: None };
+        // SAFETY: as above.
+        let post = unsafe { pair.caller.write(local, remote.id, 0, None, Token(1)) };
+        assert_eq!(post, Ok(Post::Pending));
+        let result = eventually(|| {
+            pair.callee.poll();
+            match pair.caller.poll()? {
+                Event::Completed { result, .. } => Some(result),
+                _ => None,
+            }
+        });
+        assert!(result.unwrap_err().to_string().contains("key"));
+        drop(pair);
+        assert_eq!(target, [0; 64]);
+    }
+}
+
+#[test]
+fn different_providers_do_not_link() {
+    let (mut tcp, shm) = (open("tcp"), open("shm"));
+    assert!(!tcp.reaches(shm.address()) && !shm.reaches(tcp.address()));
+    let error = tcp.connect(shm.address()).unwrap_err();
+    assert!(error.to_string().contains("provider is shm"), "{error}");
+}
+
+#[test]
+fn a_bad_setting_gives_its_cause_and_the_remedy() {
+    for (name, value, cause, remedy) in [
+        ("WEFTLINK_OFI_PROVIDER", "pigeon", "PROVIDER=pigeon", "sockets"),
+        ("WEFTLINK_OFI_DOMAIN", "nowhere0", "DOMAIN is \"nowhere0\"", "must be one of"),
+        ("WEFTLINK_OFI_LIBRARY", "/nonexistent/libfabric.so", "/nonexistent", "install it"),
+        ("WEFTLINK_OFI_LIBRARY", "libc.so.6", "undefined symbol", "install it"),
+    ] {
+        let mut options = options("tcp");
+        options.settings.set(name, value);
+        for error in [Ofi.open(&options).err(), Ofi.devices(&options).err()].map(Option::unwrap) {
+            assert_eq!(error.kind(), ErrorKind::Unavailable);
+            assert!([cause, remedy].iter().all(|part| error.to_string().contains(part)), "{error}");
+        }
+    }
+}
