@@ -27,16 +27,20 @@ pub(crate) enum Work {
     /// With its number, if the completion shows that it will arrive.
     Frame(Option<u32>),
     /// With the notification that has to follow it as a frame.
-    Write(Token, Option<u32>),
-    /// A read straight into the user's buffer.
-    Read(Token),
-    /// With its place among the link's `fetches`.
-    Fetch(usize),
+    Transfer { buffer: Buffer, is_write: bool, notice: Option<u32> },
 }
 
-/// A read or an atomic operation whose bytes come by way of a slot. So it can end with its link,
-/// even if the provider waits for the answer for ever.
-pub(crate) struct Fetch {
+/// Whose memory the provider has for a transfer.
+#[derive(Clone, Copy)]
+pub(crate) enum Buffer {
+    User(Token),
+    /// With the post's place among the link's `staged`.
+    Slot(usize),
+}
+
+/// A transfer whose bytes go by way of a slot. So it can end with its link, even if the provider
+/// waits for an answer for ever.
+pub(crate) struct Staged {
     pub(crate) token: Token,
     pub(crate) local: Local,
 }
@@ -78,7 +82,7 @@ pub(crate) struct Link {
     /// Posts whose completions have not come.
     pub(crate) in_flight: usize,
     pub(crate) writes_in_flight: usize,
-    pub(crate) fetches: Slab<Fetch>,
+    pub(crate) staged: Slab<Staged>,
     /// Notifications that wait to be sent as frames.
     pub(crate) notices: VecDeque<u32>,
     /// Whether one-sided traffic, which no ledger counts, may be filling the socket.
@@ -99,7 +103,7 @@ impl Link {
             incoming: Incoming::default(),
             in_flight: 0,
             writes_in_flight: 0,
-            fetches: Slab::new(),
+            staged: Slab::new(),
             notices: VecDeque::new(),
             has_transfers: false,
             must_ask: false,
@@ -123,7 +127,7 @@ impl Link {
 
     /// The tokens of the unfinished posts whose buffers the provider does not have.
     pub(crate) fn abandon_posts(&mut self) -> impl Iterator<Item = Token> {
-        self.outgoing.take_all_tokens().chain(self.fetches.drain().map(|fetch| fetch.token))
+        self.outgoing.take_all_tokens().chain(self.staged.drain().map(|post| post.token))
     }
 
     pub(crate) fn say_goodbye(&self) {

@@ -12,7 +12,7 @@ use weftlink_transport::{Backend, Options};
 use weftlink_transport_ofi::Ofi;
 
 fn conform(backend: &dyn Backend, options: &Options, job: &mut dyn Job) -> Report {
-    let report = run(backend, options, job, &mut |case| println!("{case}")).unwrap();
+    let report = run(backend, options, job, &mut |_| {}).unwrap();
     assert!(report.passed(), "{report}");
     report
 }

@@ -20,9 +20,10 @@ pub(crate) enum Action {
 /// A one-sided operation.
 pub(crate) struct Transfer {
     pub(crate) action: Action,
-    /// An address and its descriptor. With none, at most `max_frame` bytes are fetched into the
-    /// post's own slot, as an atomic operation's result always is.
-    pub(crate) local: Option<(*mut u8, *mut c_void)>,
+    pub(crate) local: *mut u8,
+    pub(crate) descriptor: *mut c_void,
+    /// The provider gets the post's own slot in place of `local`. An atomic is always staged.
+    pub(crate) is_staged: bool,
     pub(crate) len: usize,
     pub(crate) remote: u64,
     pub(crate) key: u64,
@@ -84,7 +85,8 @@ impl<Note> Fabric<Note> {
     /// Starts a transfer, whose completion brings `note` back.
     ///
     /// # Safety
-    /// The local memory is valid for the action until then, and has its descriptor if it needs one.
+    /// The local memory is valid for the action. Unless it is staged, it stays so until then, and
+    /// has its descriptor if it needs one.
     pub(crate) unsafe fn transfer(
         &mut self,
         to: Destination,
@@ -92,9 +94,15 @@ impl<Note> Fabric<Note> {
         note: Note,
     ) -> Result<bool> {
         let Some(slot) = self.next_free_slot() else { return Ok(false) };
-        let Transfer { action, local, len, remote, key } = transfer;
-        assert!(local.is_some() || len <= self.profile.max_frame);
-        let (local, mut descriptor) = local.unwrap_or_else(|| self.slots.buffer(slot));
+        let Transfer { action, mut local, mut descriptor, is_staged, len, remote, key } = transfer;
+        if is_staged {
+            assert!(len <= self.profile.max_frame);
+            (local, descriptor) = self.slots.buffer(slot);
+            if let Action::Write(_) = action {
+                // SAFETY: the caller's promise, and the slot is free and long enough.
+                unsafe { local.copy_from_nonoverlapping(transfer.local, len) };
+            }
+        }
         let raw = self.endpoint.raw;
         let mut message = sys::fi_msg_rma {
             msg_iov: &sys::iovec { iov_base: local.cast(), iov_len: len as _ },

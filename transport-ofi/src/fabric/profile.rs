@@ -57,8 +57,9 @@ pub(crate) struct Profile {
     pub(crate) max_inject: usize,
     pub(crate) max_transfer: usize,
     pub(crate) one_sided: Access,
-    /// Whether a read may never complete once its connection has broken.
-    pub(crate) loses_reads: bool,
+    /// Whether a read or write may never complete once its peer has gone. Such a provider is not
+    /// given a user's buffer.
+    pub(crate) loses_transfers: bool,
     pub(crate) needs_local_region: bool,
     /// Whether remote completion data has room for both a link and a value.
     pub(crate) has_wide_notifications: bool,
@@ -79,12 +80,15 @@ impl Profile {
             Family::Hardware => (Departure::OnCompletion, 16 << 10, line(3_000.0, 10.0)),
         };
         let max_frame = max_frame.min(endpoint.max_msg_size);
-        // `tcp` says nothing of a read whose request it could not send.
-        let loses_reads = family == Family::Tcp;
+
         let is_host_only = family == Family::SharedMemory;
         // Only the layout of shared memory changes with the release.
         let release = if is_host_only { offer.library.version() } else { String::new() };
         let (provider, version) = (offer.provider(), endpoint.protocol_version);
+        // `tcp` says nothing of a read whose request it could not send, nor `verbs;ofi_rxm` of a
+        // transfer whose target has closed. EFA's manual allows the same.
+        let loses_transfers =
+            family == Family::Tcp || provider.ends_with("ofi_rxm") || provider == "efa";
         Self {
             dialect: format!("{provider}{release} v{version}/{max_frame}"),
             departure,
@@ -93,10 +97,10 @@ impl Profile {
             cost,
             max_frame,
             max_inject,
-            max_transfer: if loses_reads { max_frame } else { endpoint.max_msg_size },
-            loses_reads,
+            max_transfer: if loses_transfers { max_frame } else { endpoint.max_msg_size },
+            loses_transfers,
             one_sided: one_sided(offer, family),
-            needs_local_region: offer.needs(sys::FI_MR_LOCAL),
+            needs_local_region: offer.needs(sys::FI_MR_LOCAL) && !loses_transfers,
             // `ofi_rxm` crashes if a connection ends in the midst of a write with such data.
             has_wide_notifications: offer.domain().cq_data_size >= size_of::<u64>()
                 && !provider.ends_with("ofi_rxm"),

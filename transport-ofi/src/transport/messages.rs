@@ -5,7 +5,7 @@ use weftlink_transport::{Error, ErrorKind, Event, Header, LinkId, Post, Result, 
 use super::lifecycle::EFFORT_OF_IDLE_POLL;
 use super::{OfiTransport, known, tagged};
 use crate::fabric::{Completion, Departure};
-use crate::link::{Fetch, Note, State, Work};
+use crate::link::{Buffer, Note, Staged, State, Work};
 use crate::wire::{Kind, Prefix};
 
 /// A poll looks at no more completions than this that give no event.
@@ -134,18 +134,22 @@ impl OfiTransport {
     }
 
     fn on_ended(&mut self, Note { link: tag, work }: Note, result: Result<*const u8>) {
-        if let Work::Write(token, _) | Work::Read(token) = work {
+        if let Work::Transfer { buffer: Buffer::User(token), .. } = work {
             self.events.push_back(Event::Completed { token, result: result.clone().map(drop) });
         }
         let Some(link) = tagged(&mut self.links, tag) else { return };
         link.in_flight -= 1;
-        link.writes_in_flight -= usize::from(matches!(work, Work::Write(..)));
-        if let Work::Fetch(place) = work
-            && let Some(Fetch { token, local }) = link.fetches.try_remove(place)
-        {
-            // SAFETY: the post has not ended, so its buffer is valid, and the slot is as long.
-            let copy = |slot| unsafe { local.address.copy_from_nonoverlapping(slot, local.len) };
-            self.events.push_back(Event::Completed { token, result: result.clone().map(copy) });
+        if let Work::Transfer { buffer, is_write, .. } = work {
+            link.writes_in_flight -= usize::from(is_write);
+            if let Buffer::Slot(place) = buffer
+                && let Some(Staged { token, local }) = link.staged.try_remove(place)
+            {
+                if !is_write && let Ok(slot) = result {
+                    // SAFETY: the post has not ended, so its buffer is valid. The slot is as long.
+                    unsafe { local.address.copy_from_nonoverlapping(slot, local.len) };
+                }
+                self.events.push_back(Event::Completed { token, result: result.clone().map(drop) });
+            }
         }
         match (work, result) {
             // A frame's token waits for the link's end, whose goodbye may yet confirm it.
@@ -159,7 +163,7 @@ impl OfiTransport {
                     self.events.push_back(Event::Completed { token, result: Ok(()) });
                 }
             }
-            (Work::Write(_, Some(value)), Ok(_)) => {
+            (Work::Transfer { notice: Some(value), .. }, Ok(_)) => {
                 link.notices.push_back(value);
                 self.do_chores(tag.index as usize);
             }

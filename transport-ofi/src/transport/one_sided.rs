@@ -12,7 +12,7 @@ use weftlink_transport::{
 
 use super::{OfiTransport, known, tagged};
 use crate::fabric::{Action, Transfer};
-use crate::link::{Fetch, Note, State, Work};
+use crate::link::{Buffer, Note, Staged, State, Work};
 use crate::regions::Import;
 use crate::wire::Kind;
 
@@ -55,35 +55,41 @@ impl OfiTransport {
         let Some(peer) = link.peer()?.filter(|_| link.has_room() && link.notices.is_empty()) else {
             return Ok(Post::Busy);
         };
-        let work = match &mut action {
-            Action::Write(data) => {
-                let can_ride = self.fabric.profile.has_wide_notifications && len > 0;
-                let notice = data.take_if(|_| !can_ride).map(|value| value as u32);
-                *data = data.map(|value| u64::from(peer.tag.serial()) << 32 | value);
-                Work::Write(token, notice)
-            }
-            Action::Read if !self.fabric.profile.loses_reads => Work::Read(token),
-            Action::Read | Action::Atomic(_) => Work::Fetch(link.fetches.vacant_key()),
-        };
+        let mut notice = None;
+        if let Action::Write(data) = &mut action {
+            let can_ride = self.fabric.profile.has_wide_notifications && len > 0;
+            notice = data.take_if(|_| !can_ride).map(|value| value as u32);
+            *data = data.map(|value| u64::from(peer.tag.serial()) << 32 | value);
+        }
         // Not every provider takes an empty transfer.
         if len == 0 {
-            let Work::Write(_, Some(value)) = work else { return Ok(Post::Done) };
+            let Some(value) = notice else { return Ok(Post::Done) };
             let parts = [&value.to_le_bytes()[..], &[]];
             return link.send(&mut self.fabric, peer, Kind::Notice, parts, SendOptions::default());
         }
-        let is_fetch = matches!(work, Work::Fetch(_));
-        let direct = (!is_fetch).then_some((local.address, descriptor));
-        let transfer = Transfer { action, local: direct, len, remote, key: import.key };
-        let note = Note { link: link.tag, work };
+        let is_write = access == Access::WRITE;
+        let is_staged = access == Access::ATOMIC || self.fabric.profile.loses_transfers;
+        let buffer =
+            if is_staged { Buffer::Slot(link.staged.vacant_key()) } else { Buffer::User(token) };
+        let note = Note { link: link.tag, work: Work::Transfer { buffer, is_write, notice } };
+        let transfer = Transfer {
+            action,
+            local: local.address,
+            descriptor,
+            is_staged,
+            len,
+            remote,
+            key: import.key,
+        };
         // SAFETY: the caller's promise.
         if !unsafe { self.fabric.transfer(peer.destination, transfer, note) }? {
             return Ok(Post::Busy);
         }
-        if is_fetch {
-            link.fetches.insert(Fetch { token, local });
+        if is_staged {
+            link.staged.insert(Staged { token, local });
         }
         link.in_flight += 1;
-        link.writes_in_flight += usize::from(access == Access::WRITE);
+        link.writes_in_flight += usize::from(is_write);
         Ok(Post::Pending)
     }
 
