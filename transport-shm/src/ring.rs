@@ -203,11 +203,14 @@ impl Consumer {
         // Only a process that scribbles on the ring gives a longer one.
         let len = ((arrival.0 & LEN_MASK) as usize).min(MAX_PAYLOAD);
         let slot = self.taken.slot(ring);
-        
-        let offset; (offset, self.taken) = self.taken.after(len);
+
+        let offset;
+        (offset, self.taken) = self.taken.after(len);
         self.read_ahead = Some(self.read_ahead.map_or(0, |done| {
             for ahead in done.saturating_sub(1)..READ_AHEAD {
-                prefetch::to_read(&ring.slots[(self.taken.slots.wrapping_add(ahead) % SLOTS) as usize]);
+                prefetch::to_read(
+                    &ring.slots[(self.taken.slots.wrapping_add(ahead) % SLOTS) as usize],
+                );
             }
             READ_AHEAD
         }));

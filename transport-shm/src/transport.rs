@@ -172,7 +172,8 @@ impl ShmTransport {
         match self.notices.pop_front()? {
             Notice::Accepted(index) => Some(Event::Accepted { link: LinkId(index as u32) }),
             Notice::Ended(index) => {
-                let link = &mut self.links[index]; if let Some(arrival) = link.consumer.peek(&link.theirs.ring) {
+                let link = &mut self.links[index];
+                if let Some(arrival) = link.consumer.peek(&link.theirs.ring) {
                     self.notices.push_back(Notice::Ended(index));
                     return Some(self.lend(index, arrival));
                 }
@@ -269,7 +270,8 @@ unsafe impl Transport for ShmTransport {
             if self.next_polled == self.polled.len() {
                 self.next_polled = 0;
             }
-            let link = &mut self.links[index]; if let Some(arrival) = link.consumer.peek(&link.theirs.ring) {
+            let link = &mut self.links[index];
+            if let Some(arrival) = link.consumer.peek(&link.theirs.ring) {
                 return Some(self.lend(index, arrival));
             }
         }
