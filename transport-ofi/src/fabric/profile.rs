@@ -85,10 +85,9 @@ impl Profile {
         // Only the layout of shared memory changes with the release.
         let release = if is_host_only { offer.library.version() } else { String::new() };
         let (provider, version) = (offer.provider(), endpoint.protocol_version);
-        // `tcp` says nothing of a read whose request it could not send, nor `verbs;ofi_rxm` of a
-        // transfer whose target has closed. EFA's manual allows the same.
-        let loses_transfers =
-            family == Family::Tcp || provider.ends_with("ofi_rxm") || provider == "efa";
+        // `tcp` says nothing of a read whose request it could not send, and the layers that make
+        // other providers reliable may wait for a closed target for ever. So may EFA.
+        let loses_transfers = family == Family::Tcp || provider.contains(';') || provider == "efa";
         Self {
             dialect: format!("{provider}{release} v{version}/{max_frame}"),
             departure,
@@ -113,6 +112,10 @@ fn one_sided(offer: &Offer, family: Family) -> Access {
     // Over shared memory the target does the copy, and nothing that the initiator closes stops it
     // from writing to a buffer that has been freed. `lnx` uses `shm` within a host.
     if family == Family::SharedMemory || provider == "lnx" || !has(sys::FI_RMA) {
+        return Access::empty();
+    }
+    // `verbs;ofi_rxm` 1.17 refuses a good key once an overlapping region has been closed.
+    if provider.starts_with("verbs") {
         return Access::empty();
     }
     // These advertise atomics, but `net` refuses them, and `ofi_rxd` crashes or hangs.
