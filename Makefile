@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where the comparison installs the library, as a user would.
 STAGE := $(TARGET_DIR)/stage
 
-.PHONY: help demo install header test test-long lint test-rust test-loom test-install test-aarch64 compare
+.PHONY: help demo install header test test-long lint test-rust test-loom test-install test-aarch64 test-ofi test-verbs compare
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -22,7 +22,7 @@ install: ## install the command, the C library, its header and weftlink.pc under
 header: ## generate ffi/c/include/weftlink.h again
 	UPDATE_HEADER=1 $(CARGO) test --locked -p weftlink-c --test header
 
-test: lint test-rust test-loom test-install test-aarch64 ## the lints, and a sample of every kind of test
+test: lint test-rust test-loom test-install test-aarch64 test-ofi test-verbs ## the lints, and a sample of every kind of test
 
 test-long: export WEFTLINK_TEST_LONG = 1
 test-long: export LOOM_MAX_PREEMPTIONS = 4
@@ -31,7 +31,8 @@ test-long: test ## the same, with the full counts
 lint: ## rustfmt, clippy, rustdoc, ruff, mypy and shellcheck
 	CARGO="$(CARGO)" scripts/lint
 
-test-rust: ## the tests that plain `cargo test` runs
+test-rust: ## `cargo test`, with every feature
+	scripts/require-headers
 	$(CARGO) test --locked --workspace --all-features
 
 test-loom: ## check the rings, the wake-ups and the lock under every interleaving
@@ -44,6 +45,12 @@ test-install: ## install, and run a C program that was built with pkg-config alo
 test-aarch64: ## the kernel, layout and ring tests on aarch64, under qemu-user
 	scripts/test-aarch64
 
-compare: ## time Weftlink beside Open MPI, UCX, UCC and MPICH (about an hour)
+test-ofi: ## the libfabric backend, on its software providers
+	scripts/test-ofi
+
+test-verbs: ## the verbs backend, on Soft-RoCE in a virtual machine
+	scripts/test-verbs
+
+compare: ## time Weftlink beside Open MPI, UCX, UCC and MPICH (about 15 minutes)
 	$(MAKE) install PREFIX="$(STAGE)"
 	benches/peers/run "$(STAGE)"
