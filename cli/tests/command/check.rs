@@ -74,7 +74,9 @@ fn a_backend_that_one_rank_lacks_is_listed_and_fails_only_if_named() {
 fn having_no_backend_fails() {
     let mut command = shell(1, "exec 3>&-; ulimit -n 4; exec $W check");
     let printed = fails(&mut command, 1, "no backend is available");
-    assert_eq!(printed.stdout.matches("raise `ulimit -n`").count(), 2, "{printed:?}");
+    for line in &summary(&printed.stdout)[..2] {
+        assert!(line.ends_with("raise `ulimit -n`"), "{printed:?}");
+    }
 }
 
 #[test]
