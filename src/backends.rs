@@ -1,4 +1,4 @@
-//! The only place that names every backend.
+//! The only place that links every backend.
 
 use std::sync::Arc;
 

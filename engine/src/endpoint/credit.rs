@@ -1,9 +1,9 @@
 //! Flow control. The fabric is always drained; credit bounds what a receiver has to keep.
 //!
-//! Announcing a message costs one unit, and the bytes sent with it one more for each 128. The
-//! receiver returns them when the message is matched. Bytes may use only part of the credit, so a
-//! sender that runs short goes on announcing, and the data waits on its side. Replies and requested
-//! data are free: each answers something that the other end asked for.
+//! Announcing a message costs one unit, which covers 64 bytes, and each further 128 cost one more.
+//! The receiver returns them when the message is matched. Those further bytes may use only part of
+//! the credit, so a sender that runs short goes on announcing, and the data waits on its side.
+//! Replies and requested data are free: each answers something that the other end asked for.
 
 use super::Fault;
 
