@@ -39,6 +39,6 @@ pub(crate) fn parse_backend(names: &str) -> Result<String> {
 /// The backend's devices, if it can also be opened.
 pub(crate) fn probe(backend: &dyn Backend, options: &Options) -> transport::Result<Vec<Device>> {
     let devices = backend.devices(options)?;
-    backend.open(options)?;
+    backend.open_preferred(options)?;
     Ok(devices)
 }

@@ -119,7 +119,7 @@ impl Meeting {
     /// Says which ranks the suite will link. It links only those that reach each other, so shared
     /// memory is checked within each host.
     fn extent(&mut self, backend: &dyn Backend, options: &Options) -> Result<String> {
-        let transport = backend.open(options)?;
+        let transport = backend.open_preferred(options)?;
         let addresses = self.rendezvous.allgather(transport.address())?;
         let leads_group = !addresses[..self.rank].iter().any(|address| transport.reaches(address));
         let groups = self.rendezvous.allgather(&[leads_group.into()])?;

@@ -1,7 +1,9 @@
 use std::sync::Arc;
 
 use weftlink_bootstrap::Secret;
-use weftlink_transport::{Backend, Options};
+use weftlink_transport::{
+    Backend, Device, ErrorKind, Options, check_listed_devices, choose_devices,
+};
 
 use crate::{Endpoint, Error, Result};
 
@@ -11,6 +13,8 @@ pub struct Domain {
     backends: Vec<Arc<dyn Backend>>,
     /// The user named them, so none may be left out.
     chosen_by_name: bool,
+    /// Those that the user did not name.
+    others: Vec<Arc<dyn Backend>>,
     secret: Secret,
 }
 
@@ -22,7 +26,9 @@ impl Domain {
     /// [`Error::UnknownBackend`].
     pub fn new(known: &[Arc<dyn Backend>], names: Option<&str>, secret: Secret) -> Result<Self> {
         let backends = Self::choose(known, names)?;
-        Ok(Self { backends, chosen_by_name: names.is_some(), secret })
+        let mut others = known.to_vec();
+        others.retain(|other| backends.iter().all(|backend| !Arc::ptr_eq(backend, other)));
+        Ok(Self { backends, chosen_by_name: names.is_some(), others, secret })
     }
 
     /// The backends that [`new`](Self::new) would consider.
@@ -46,31 +52,46 @@ impl Domain {
     /// Opens an endpoint on its backends.
     ///
     /// # Errors
-    /// [`Error::BackendUnavailable`] for a backend that was named, or if none works.
+    /// [`Error::BackendUnavailable`] for a backend that was named or has a malformed setting, or if
+    /// none works. [`Error::System`] if `WEFTLINK_DEVICES` lists only devices that do not exist.
     pub fn open(&self, options: &Options) -> Result<Endpoint> {
-        let (mut transports, mut left_out) = (Vec::new(), None);
+        let (mut transports, mut devices, mut left_out) = (Vec::new(), Vec::new(), None);
         let is_wanted = |backend: &&Arc<dyn Backend>| backend.is_wanted_by_default(options);
         // With nothing else to use, a slow start is better than none.
         let take_all = self.chosen_by_name || !self.backends.iter().any(|b| is_wanted(&b));
         for backend in self.backends.iter().filter(|backend| take_all || is_wanted(backend)) {
             let name = backend.name().to_owned();
-            match backend.open(options) {
+            let opened = backend.devices(options).and_then(|found| {
+                devices.extend_from_slice(&found);
+                backend.open(&choose_devices(found, &options.settings)?[0], options)
+            });
+            match opened {
                 Ok(transport) => transports.push((name, transport)),
+                Err(cause) if self.chosen_by_name || cause.kind() == ErrorKind::Invalid => {
+                    return Err(Error::BackendUnavailable { name, cause });
+                }
                 Err(cause) => {
                     left_out.get_or_insert(Error::BackendUnavailable { name, cause });
                 }
             }
         }
-        match left_out {
-            Some(error) if self.chosen_by_name || transports.is_empty() => Err(error),
-            _ => Endpoint::new(transports, self.secret.clone()),
+        if let Some(error) = left_out.filter(|_| transports.is_empty()) {
+            return Err(error);
         }
+        let check = |devices: &[Device]| check_listed_devices(devices, &options.settings);
+        if check(&devices).is_err() {
+            // The list may be meant for a backend that the user has left out.
+            let others = self.others.iter().filter(is_wanted);
+            devices.extend(others.flat_map(|backend| backend.devices(options).unwrap_or_default()));
+            check(&devices)?;
+        }
+        Endpoint::new(transports, self.secret.clone())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use weftlink_transport::{Device, ErrorKind, Transport};
+    use weftlink_transport::Transport;
 
     use super::*;
 
@@ -87,10 +108,10 @@ mod tests {
         }
 
         fn devices(&self, _: &Options) -> weftlink_transport::Result<Vec<Device>> {
-            Ok(Vec::new())
+            Ok(vec![Device::new("absent0", "")])
         }
 
-        fn open(&self, _: &Options) -> weftlink_transport::Result<Box<dyn Transport>> {
+        fn open(&self, _: &Device, _: &Options) -> weftlink_transport::Result<Box<dyn Transport>> {
             Err(weftlink_transport::Error::new(ErrorKind::Unavailable, "absent"))
         }
     }

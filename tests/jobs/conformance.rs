@@ -3,8 +3,9 @@
 use weftlink::Communicator;
 use weftlink::transport::Options;
 use weftlink::transport::conformance::{self, Outcome};
+use weftlink::transport::settings::Settings;
 
-use crate::harness::{Fabric, Job, SIZES, TIMEOUT};
+use crate::harness::{Fabric, Job, SIZES, TIMEOUT, named_backend};
 
 struct Ranks(Communicator);
 
@@ -32,8 +33,11 @@ impl conformance::Job for Ranks {
 }
 
 fn check(size: usize, tested: Fabric) {
-    Job::new(size, Fabric::Shm).run(|world| {
+    // The ranks keep in step over another fabric, unless only the tested one may be used.
+    let is_named = named_backend().is_some();
+    Job::new(size, if is_named { tested } else { Fabric::Shm }).run(|world| {
         let mut options = Options::default();
+        options.settings = Settings::from_env();
         options.local_ip = tested.loopback();
         options.settings.set("WEFTLINK_TIMEOUT", TIMEOUT.as_secs().to_string());
         let report = conformance::run(&*tested.backend(), &options, &mut Ranks(world), &mut |_| {});

@@ -38,7 +38,7 @@ impl Backend for Ofi {
         Request::read(options)?.devices()
     }
 
-    fn open(&self, options: &Options) -> Result<Box<dyn Transport>> {
+    fn open(&self, _: &Device, options: &Options) -> Result<Box<dyn Transport>> {
         let offer = Request::read(options)?.choose()?;
         Ok(Box::new(transport::OfiTransport::open(&offer, options.local_ip.to_canonical())?))
     }

@@ -81,7 +81,9 @@ fn a_bad_setting_gives_its_cause_and_the_remedy() {
     ] {
         let mut options = options("tcp");
         options.settings.set(name, value);
-        for error in [Ofi.open(&options).err(), Ofi.devices(&options).err()].map(Option::unwrap) {
+        for error in
+            [Ofi.open_preferred(&options).err(), Ofi.devices(&options).err()].map(Option::unwrap)
+        {
             assert_eq!(error.kind(), ErrorKind::Unavailable);
             assert!([cause, remedy].iter().all(|part| error.to_string().contains(part)), "{error}");
         }

@@ -16,7 +16,7 @@ mod sync;
 mod transport;
 mod wake;
 
-use weftlink_transport::{Backend, Device, Options, Result, Transport};
+use weftlink_transport::{Backend, Device, Options, Result, Transport, Usage};
 
 /// The version of the address, the socket's messages, the mapped layout and the keys.
 const FORMAT_VERSION: u8 = 1;
@@ -30,14 +30,16 @@ impl Backend for Shm {
         "shm"
     }
 
-    fn devices(&self, options: &Options) -> Result<Vec<Device>> {
-        self.open(options)?;
+    fn devices(&self, _: &Options) -> Result<Vec<Device>> {
         link::Segment::create()?;
         let pull = if one_sided::can_read_processes() { "allowed" } else { "denied (not needed)" };
-        Ok(vec![Device::new("memfd", format!("rings in shared memory; process_vm_readv {pull}"))])
+        let mut device =
+            Device::new("memfd", format!("rings in shared memory; process_vm_readv {pull}"));
+        device.usage = Usage::AsFallback;
+        Ok(vec![device])
     }
 
-    fn open(&self, options: &Options) -> Result<Box<dyn Transport>> {
+    fn open(&self, _: &Device, options: &Options) -> Result<Box<dyn Transport>> {
         Ok(Box::new(transport::ShmTransport::open(options)?))
     }
 }

@@ -6,6 +6,7 @@
 
 mod address;
 mod inbox;
+mod interfaces;
 mod link;
 mod links;
 mod outbox;
@@ -15,12 +16,12 @@ mod socket;
 mod transport;
 mod wire;
 
-use std::collections::BTreeMap;
+use weftlink_transport::{Backend, Device, Options, Result, Transport};
 
-use weftlink_transport::{Backend, Device, Error, ErrorKind, Options, Result, Transport};
+use crate::interfaces::Interface;
 
-/// The TCP backend. Its transports listen on [`Options::local_ip`], at a port that the kernel
-/// chooses.
+/// The TCP backend. A transport listens on [`Options::local_ip`], or on an interface that
+/// `WEFTLINK_DEVICES` lists, at a port that the kernel chooses.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tcp;
 
@@ -29,24 +30,14 @@ impl Backend for Tcp {
         "tcp"
     }
 
-    fn devices(&self, _options: &Options) -> Result<Vec<Device>> {
-        let interfaces = if_addrs::get_if_addrs()
-            .map_err(|cause| Error::system("list the network interfaces", cause))?;
-        let mut addresses = BTreeMap::<String, Vec<String>>::new();
-        for interface in interfaces.into_iter().filter(if_addrs::Interface::is_oper_up) {
-            let ip = interface.ip().to_string();
-            addresses.entry(interface.name).or_default().push(ip);
-        }
-        if addresses.is_empty() {
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                "no network interface is up and has an address; try `ip link set lo up`",
-            ));
-        }
-        Ok(addresses.into_iter().map(|(name, ips)| Device::new(name, ips.join(", "))).collect())
+    fn devices(&self, options: &Options) -> Result<Vec<Device>> {
+        let interfaces = Interface::all(options.local_ip.to_canonical())?;
+        Ok(interfaces.iter().map(Interface::to_device).collect())
     }
 
-    fn open(&self, options: &Options) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(transport::TcpTransport::open(options.local_ip)?))
+    fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>> {
+        let local_ip = options.local_ip.to_canonical();
+        let interface = Interface::find(&device.name, local_ip)?;
+        Ok(Box::new(transport::TcpTransport::open(interface.ip(local_ip), interface.megabits())?))
     }
 }

@@ -29,14 +29,21 @@ pub(crate) struct TcpTransport {
 }
 
 impl TcpTransport {
-    pub(crate) fn open(ip: IpAddr) -> Result<Self> {
-        let (listener, bound) = socket::listen(ip.to_canonical())?;
+    pub(crate) fn open(ip: IpAddr, megabits: Option<u32>) -> Result<Self> {
+        let wire_bytes_per_ns = megabits.map_or(f64::MAX, |speed| f64::from(speed) / 8000.0);
+        // Both lines are slowed alike, for a write saves the same copy on any wire.
+        let slowed = |cost: CostLine| CostLine {
+            bytes_per_ns: cost.bytes_per_ns
+                * (wire_bytes_per_ns / WRITE_COST.bytes_per_ns).min(1.0),
+            ..cost
+        };
+        let (listener, bound) = socket::listen(ip)?;
         let address = Address::new(bound)?;
-        let mut attributes = Attributes::new(MAX_PAYLOAD, MESSAGE_COST);
+        let mut attributes = Attributes::new(MAX_PAYLOAD, slowed(MESSAGE_COST));
         attributes.capabilities =
             Capabilities::ORDERED | Capabilities::REVOKE | Capabilities::ABORT;
         attributes.poll_enters_kernel = true;
-        attributes.one_sided_cost = WRITE_COST;
+        attributes.one_sided_cost = slowed(WRITE_COST);
         Ok(Self {
             attributes,
             address,

@@ -6,13 +6,11 @@ use std::time::Duration;
 use weftlink_transport::settings::{SettingError, Settings, parse_duration};
 use weftlink_transport::{Error, ErrorKind, Result};
 
-use crate::choice::Filter;
 use crate::ibv::sys;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub(crate) library: String,
-    pub(crate) devices: Option<Filter>,
     pub(crate) gid_index: Option<u8>,
     pub(crate) service_level: u8,
     pub(crate) traffic_class: u8,
@@ -38,11 +36,9 @@ impl Config {
             settings.parse(name, &expected, |text| text.parse().ok().filter(|n| range.contains(n)))
         };
         let library = settings.text("WEFTLINK_VERBS_LIBRARY")?.unwrap_or("libibverbs.so.1");
-        let list = "a list such as mlx5_0,mlx5_1:2 or ^mlx5_2";
         let time = "a time above zero, such as 30s";
         Ok(Self {
             library: library.to_owned(),
-            devices: settings.parse("WEFTLINK_DEVICES", list, Filter::parse)?,
             gid_index: number("WEFTLINK_VERBS_GID_INDEX", 0..=255)?,
             service_level: number("WEFTLINK_VERBS_SERVICE_LEVEL", 0..=15)?.unwrap_or(0),
             traffic_class: number("WEFTLINK_VERBS_TRAFFIC_CLASS", 0..=255)?.unwrap_or(0),

@@ -5,7 +5,6 @@
 //! of `receives`. `ibv` wraps the library, which is loaded on first use.
 
 mod batch;
-mod choice;
 mod config;
 mod ibv;
 mod link;
@@ -20,15 +19,15 @@ mod transport;
 mod wake;
 mod wire;
 
-use weftlink_transport::{Backend, Device, Options, Result, Transport};
+use std::cmp::Reverse;
 
-use crate::choice::Filter;
+use weftlink_transport::{Backend, Device, Error, ErrorKind, Options, Result, Transport, Usage};
+
 use crate::config::Config;
 use crate::port::Port;
 use crate::transport::VerbsTransport;
 
-/// The verbs backend. A transport uses the fastest active port, or the first active one that
-/// `WEFTLINK_DEVICES` names.
+/// The verbs backend. Each port is a device.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Verbs;
 
@@ -37,35 +36,42 @@ impl Backend for Verbs {
         "verbs"
     }
 
-    /// Every port that `WEFTLINK_DEVICES` allows, starting with the one that `open` would use.
     fn devices(&self, options: &Options) -> Result<Vec<Device>> {
-        let (ports, _) = ranked_ports(options)?;
+        let (mut ports, _) = ports(options)?;
+        ports.sort_by_cached_key(|port| {
+            (Reverse((port.megabits, port.is_infiniband())), port.name())
+        });
         let memlock = ibv::describe_memlock_limit();
         let describe = |port: &Port| {
-            Device::new(port.name(), format!("{}; memlock limit {memlock}", port.describe()))
+            let description = format!("{}; memlock limit {memlock}", port.describe());
+            let mut device = Device::new(port.name(), description);
+            device.numa_node = port.numa_node;
+            if let Err(flaw) = port.route() {
+                device.usage = Usage::Never(flaw.to_string());
+            }
+            device
         };
         Ok(ports.iter().map(describe).collect())
     }
 
-    fn open(&self, options: &Options) -> Result<Box<dyn Transport>> {
-        let (mut ports, config) = ranked_ports(options)?;
-        Ok(Box::new(VerbsTransport::open(ports.swap_remove(0), &config)?))
+    fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>> {
+        let (ports, config) = ports(options)?;
+        let port = ports.into_iter().find(|port| port.name() == device.name).ok_or_else(|| {
+            let cause = format_args!("there is no port {}; see `ibv_devinfo`", device.name);
+            Error::new(ErrorKind::Unavailable, cause)
+        })?;
+        Ok(Box::new(VerbsTransport::open(port, &config)?))
     }
 }
 
-/// The allowed ports. The first is usable, and the best.
-fn ranked_ports(options: &Options) -> Result<(Vec<Port>, Config)> {
+fn ports(options: &Options) -> Result<(Vec<Port>, Config)> {
     let config = Config::read(&options.settings)?;
-    let ports = Port::all(ibv::load(&config.library)?, &config)?;
-    Ok((Filter::rank(config.devices.as_ref(), ports)?, config))
+    Ok((Port::all(ibv::load(&config.library)?, &config)?, config))
 }
 
 /// A number that no peer can guess.
 fn random() -> Result<u64> {
     getrandom::u64().map_err(|cause| {
-        weftlink_transport::Error::system(
-            "get a random number",
-            std::io::Error::other(cause.to_string()),
-        )
+        Error::system("get a random number", std::io::Error::other(cause.to_string()))
     })
 }

@@ -16,6 +16,7 @@ pub(crate) struct Port {
     pub(crate) number: u8,
     /// Its speed in Mb/s, or zero if that is unknown.
     pub(crate) megabits: u32,
+    pub(crate) numa_node: Option<u32>,
     /// Or why it cannot be used.
     route: Result<Route, String>,
     /// Its state and the like, for a user.
@@ -67,7 +68,14 @@ impl Port {
     }
 
     fn unusable(device: &str, number: u8, flaw: String) -> Self {
-        Self { device: device.to_owned(), number, megabits: 0, route: Err(flaw), facts: Vec::new() }
+        Self {
+            device: device.to_owned(),
+            number,
+            megabits: 0,
+            numa_node: None,
+            route: Err(flaw),
+            facts: Vec::new(),
+        }
     }
 
     fn query(device: &str, context: &Arc<Context>, number: u8, config: &Config) -> Self {
@@ -97,6 +105,7 @@ impl Port {
             device: device.to_owned(),
             number,
             megabits: (gigabits.unwrap_or(0.0) * 1000.0) as u32,
+            numa_node: node.map(|node| node as u32),
             route: Route::new(context, number, &attributes, config),
             facts,
         }

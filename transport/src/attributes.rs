@@ -14,6 +14,9 @@ bitflags::bitflags! {
         /// Once [`disconnect`](crate::Transport::disconnect) returns, the same holds for all that
         /// comes over that link, and no local buffer of an operation on it is touched.
         const ABORT = 1 << 3;
+        /// [`register_within`](crate::Transport::register_within) costs much less than
+        /// [`register`](crate::Transport::register).
+        const NEST = 1 << 4;
     }
 }
 

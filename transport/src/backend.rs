@@ -1,7 +1,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use crate::settings::Settings;
-use crate::{Result, Transport};
+use crate::{Device, Result, Transport};
 
 /// One kind of fabric. It lists its devices and opens transports on them.
 pub trait Backend: Send + Sync {
@@ -15,34 +15,26 @@ pub trait Backend: Send + Sync {
         true
     }
 
-    /// The devices that it can use on this host.
+    /// Its devices on this host, the best first, including those that cannot be used now.
     ///
     /// # Errors
     /// [`Unavailable`](crate::ErrorKind::Unavailable), saying why and what to install, if there
-    /// are none.
+    /// are none. [`Invalid`](crate::ErrorKind::Invalid) for a malformed setting.
     fn devices(&self, options: &Options) -> Result<Vec<Device>>;
 
-    /// Opens a transport, which accepts links from then on.
+    /// Opens a transport on one of its devices, which accepts links from then on.
     ///
     /// # Errors
     /// As for [`devices`](Self::devices), or the system's refusal.
-    fn open(&self, options: &Options) -> Result<Box<dyn Transport>>;
-}
+    fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>>;
 
-/// A device, as `weftlink info` shows it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Device {
-    /// The system's name for it, such as `eth0`.
-    pub name: String,
-    /// One line of whatever a user needs to know about it.
-    pub description: String,
-}
-
-impl Device {
-    /// A device with this name and description.
-    pub fn new(name: impl Into<String>, description: impl Into<String>) -> Self {
-        Self { name: name.into(), description: description.into() }
+    /// Opens a transport on the device that a job would prefer. A backend does not override this.
+    ///
+    /// # Errors
+    /// As for [`choose_devices`](crate::choose_devices) and [`open`](Self::open).
+    fn open_preferred(&self, options: &Options) -> Result<Box<dyn Transport>> {
+        let devices = crate::choose_devices(self.devices(options)?, &options.settings)?;
+        self.open(&devices[0], options)
     }
 }
 

@@ -12,6 +12,7 @@ pub mod chaos;
 pub mod conformance;
 #[doc(hidden)]
 pub mod copy;
+mod device;
 mod error;
 #[doc(hidden)]
 pub mod fence;
@@ -20,7 +21,8 @@ pub mod settings;
 mod transport;
 
 pub use attributes::{Attributes, Capabilities, CostLine};
-pub use backend::{Backend, Device, Options};
+pub use backend::{Backend, Options};
+pub use device::{Device, MAX_DEVICES, Usage, check_listed_devices, choose_devices};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{
     Access, Atomic, Key, Local, MAX_KEY_BYTES, Memory, MemoryKind, RegionId, Remote, RemoteId,

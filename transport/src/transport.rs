@@ -200,6 +200,26 @@ pub unsafe trait Transport: Send {
         Err(unsupported("register memory"))
     }
 
+    /// Registers memory that lies within `pinned`, a region that was registered with no access.
+    /// The new region serves only to be exported, and is deregistered first. So the engine can keep
+    /// a buffer pinned between calls, while no key to it outlives one.
+    ///
+    /// # Errors
+    /// As for [`register`](Self::register).
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    unsafe fn register_within(
+        &mut self,
+        pinned: RegionId,
+        memory: &Memory<'_>,
+        access: Access,
+    ) -> Result<RegionId> {
+        let _ = pinned;
+        // SAFETY: the caller's promise.
+        unsafe { self.register(memory, access) }
+    }
+
     /// Frees a region. It must not be the [`Local`] region of an unfinished post.
     fn deregister(&mut self, region: RegionId) {
         let _ = region;

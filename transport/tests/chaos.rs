@@ -25,7 +25,7 @@ impl Loop {
     const LEN: usize = 4096;
 
     fn new(backend: Chaos) -> Self {
-        let mut transport = backend.open(&Options::default()).unwrap();
+        let mut transport = backend.open_preferred(&Options::default()).unwrap();
         let address = transport.address().to_vec();
         let link = transport.connect(&address).unwrap();
         let accepted = loop {
@@ -106,7 +106,7 @@ fn the_builder_overrides_the_seed() {
         .max_payload(3000)
         .max_transfer(1)
         .needs_local_region(true);
-    let transport = backend.open(&Options::default()).unwrap();
+    let transport = backend.open_preferred(&Options::default()).unwrap();
     let attributes = transport.attributes();
     assert_eq!(attributes.capabilities, Capabilities::ORDERED | Capabilities::ABORT);
     assert_eq!((attributes.max_payload, attributes.max_transfer), (3000, 1024));

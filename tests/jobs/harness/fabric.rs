@@ -1,7 +1,7 @@
 //! What carries a job's messages.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use weftlink::transport::Backend;
 use weftlink::transport::chaos::Chaos;
@@ -10,6 +10,17 @@ use weftlink::{Builder, Communicator};
 use super::{Variables, is_long_run};
 
 const RANKS_PER_MIXED_HOST: usize = 2;
+
+/// The backend that takes the place of TCP.
+pub(crate) fn named_backend() -> Option<&'static str> {
+    static NAME: LazyLock<Option<String>> =
+        LazyLock::new(|| std::env::var("WEFTLINK_TEST_BACKEND").ok());
+    NAME.as_deref()
+}
+
+fn network() -> &'static str {
+    named_backend().unwrap_or("tcp")
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fabric {
@@ -48,7 +59,7 @@ impl Fabric {
         let named = |name| weftlink::find_backends(name).unwrap().remove(0);
         match self {
             Self::Shm => named("shm"),
-            Self::Tcp | Self::TcpV6 => named("tcp"),
+            Self::Tcp | Self::TcpV6 => named(network()),
             Self::Mixed => panic!("a mixed job has two backends"),
             Self::ChaosShm(seed) => Arc::new(Chaos::new(named("shm"), seed)),
             Self::ChaosTcp(seed) => Arc::new(Chaos::new(named("tcp"), seed)),
@@ -62,7 +73,7 @@ impl Fabric {
     pub(super) fn add_variables(self, rank: usize, variables: &mut Variables) {
         match self {
             Self::Shm => variables.insert("WEFTLINK_BACKEND", "shm".to_owned()),
-            Self::Tcp | Self::TcpV6 => variables.insert("WEFTLINK_BACKEND", "tcp".to_owned()),
+            Self::Tcp | Self::TcpV6 => variables.insert("WEFTLINK_BACKEND", network().to_owned()),
             Self::Mixed => {
                 variables.insert("WEFTLINK_HOST_ID", format!("host{}", rank / RANKS_PER_MIXED_HOST))
             }
@@ -86,7 +97,7 @@ impl Fabric {
                 _ if rank == world.rank() => "self",
                 Self::Shm => "shm",
                 Self::Mixed if host(rank) == host(world.rank()) => "shm",
-                Self::Tcp | Self::TcpV6 | Self::Mixed => "tcp",
+                Self::Tcp | Self::TcpV6 | Self::Mixed => network(),
                 Self::ChaosShm(_) | Self::ChaosTcp(_) => "chaos",
             };
             assert_eq!(world.backend(rank).unwrap(), expected, "the route to rank {rank}");

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use socket2::{Domain, Socket, Type};
 
-use super::{JOB, Job, LONG, PASSED, RANK, TIMEOUT, Variables, side_channel};
+use super::{JOB, Job, LONG, PASSED, RANK, TIMEOUT, Variables, named_backend, side_channel};
 
 /// Longer than the ranks' own timeout, whose error says more.
 const DEADLINE: Duration = TIMEOUT.saturating_mul(2);
@@ -92,7 +92,10 @@ fn rank_command(output: &Path) -> Command {
     let output = File::create(output).unwrap();
     command.stdin(Stdio::null()).stdout(output.try_clone().unwrap()).stderr(output);
     for (name, _) in std::env::vars_os() {
-        if name.to_string_lossy().starts_with("WEFTLINK_") && name != LONG {
+        if name.to_string_lossy().starts_with("WEFTLINK_")
+            && name != LONG
+            && named_backend().is_none()
+        {
             command.env_remove(name);
         }
     }

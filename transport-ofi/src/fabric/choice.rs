@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use weftlink_transport::settings::Settings;
-use weftlink_transport::{Device, Error, ErrorKind, Options, Result};
+use weftlink_transport::{Device, Error, ErrorKind, Options, Result, Usage};
 
 use super::library::{DEFAULT_FILE, Library};
 use super::offer::{Offer, Query};
@@ -52,10 +52,10 @@ impl<'a> Request<'a> {
             if devices.iter().all(|device| device.name != name) {
                 let state = if offer.is_down() { ", port down" } else { "" };
                 let (fabric, version) = (offer.fabric_name(), self.library.version());
-                devices.push(Device::new(
-                    name,
-                    format!("fabric {fabric}, libfabric {version}{state}"),
-                ));
+                let mut device =
+                    Device::new(name, format!("fabric {fabric}, libfabric {version}{state}"));
+                device.usage = if devices.is_empty() { Usage::AsFallback } else { Usage::IfListed };
+                devices.push(device);
             }
         }
         Ok(devices)

@@ -18,7 +18,7 @@ pub(crate) fn options(provider: &str) -> Options {
 }
 
 pub(crate) fn open(provider: &str) -> Box<dyn Transport> {
-    Ofi.open(&options(provider)).unwrap()
+    Ofi.open_preferred(&options(provider)).unwrap()
 }
 
 /// Repeats `attempt` until it gives something. The deadline only turns a hang into a failure.

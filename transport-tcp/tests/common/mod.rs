@@ -6,7 +6,7 @@ use weftlink_transport::{Backend, Event, LinkId, Options, Transport};
 use weftlink_transport_tcp::Tcp;
 
 pub(crate) fn open() -> Box<dyn Transport> {
-    Tcp.open(&Options::default()).unwrap()
+    Tcp.open_preferred(&Options::default()).unwrap()
 }
 
 /// Repeats `attempt` until it gives something. The deadline only turns a hang into a failure.

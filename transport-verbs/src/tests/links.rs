@@ -14,7 +14,7 @@ use crate::wire::MAX_PAYLOAD;
 #[ignore = "needs an RDMA device"]
 fn a_call_waits_for_a_peer_that_does_not_poll_until_that_is_dropped() {
     let impatient = options(&[("WEFTLINK_VERBS_CONNECT_TIMEOUT", "1s")]);
-    let (mut caller, called) = (Verbs.open(&impatient).unwrap(), open());
+    let (mut caller, called) = (Verbs.open_preferred(&impatient).unwrap(), open());
     caller.connect(called.address()).unwrap();
     let started = Instant::now();
     while started.elapsed() < Duration::from_secs(4) {
@@ -92,7 +92,7 @@ fn links_that_end_in_a_flood_lose_no_buffers() {
 #[ignore = "needs an RDMA device"]
 fn a_stalled_peer_keeps_its_link_and_holds_up_no_other() {
     let hasty = options(&[("WEFTLINK_VERBS_ACK_TIMEOUT", "14")]);
-    let (mut sender, mut stalled) = link(Verbs.open(&hasty).unwrap(), open());
+    let (mut sender, mut stalled) = link(Verbs.open_preferred(&hasty).unwrap(), open());
     let (sent, stalled_link) = (fill(&mut sender), sender.link);
     let (mut sender, mut lively) = link(sender.transport, open());
     assert_eq!(sender.send(&[1; 4000]), Post::Done);

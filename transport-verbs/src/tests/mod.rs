@@ -26,7 +26,7 @@ fn options(settings: &[(&str, &str)]) -> Options {
 }
 
 fn open() -> Box<dyn Transport> {
-    Verbs.open(&Options::default()).unwrap()
+    Verbs.open_preferred(&Options::default()).unwrap()
 }
 
 fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {

@@ -6,8 +6,7 @@ use super::options;
 use crate::Verbs;
 
 fn refusal(settings: &[(&str, &str)], kind: ErrorKind) -> String {
-    let error = Verbs.devices(&options(settings)).unwrap_err();
-    assert_eq!(Verbs.open(&options(settings)).err().as_ref(), Some(&error));
+    let error = Verbs.open_preferred(&options(settings)).err().unwrap();
     assert_eq!(error.kind(), kind, "{error}");
     error.to_string()
 }
@@ -32,7 +31,6 @@ fn a_missing_device_is_explained() {
 #[test]
 fn a_bad_setting_is_named() {
     for (name, value) in [
-        ("WEFTLINK_DEVICES", "mlx5_0:one"),
         ("WEFTLINK_VERBS_GID_INDEX", "-1"),
         ("WEFTLINK_VERBS_SERVICE_LEVEL", "16"),
         ("WEFTLINK_VERBS_TRAFFIC_CLASS", "256"),

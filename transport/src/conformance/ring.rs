@@ -59,8 +59,8 @@ impl<'a> Ring<'a> {
         options: &'a Options,
         ranks: &'a mut dyn Ranks,
     ) -> Checked<Self> {
-        let origin = Endpoint::new(backend.open(options)?);
-        let target = Endpoint::new(backend.open(options)?);
+        let origin = Endpoint::new(backend.open_preferred(options)?);
+        let target = Endpoint::new(backend.open_preferred(options)?);
         let addresses = ranks.exchange(target.transport.address())?;
         let reaches = |rank: &usize| origin.transport.reaches(&addresses[*rank]);
         ensure!(reaches(&ranks.rank()), "a transport does not reach another in its own process");
@@ -102,7 +102,7 @@ impl<'a> Ring<'a> {
 
     /// A transport that nobody knows, to put in the place of one that is to be dropped.
     pub(super) fn spare(&self) -> Checked<Endpoint> {
-        Ok(Endpoint::new(self.backend.open(self.options)?))
+        Ok(Endpoint::new(self.backend.open_preferred(self.options)?))
     }
 
     /// Returns each rank's number.

@@ -44,8 +44,8 @@ impl Backend for Faulty {
         self.0.devices(options)
     }
 
-    fn open(&self, options: &Options) -> Result<Box<dyn Transport>> {
-        let (inner, fault) = (self.0.open(options)?, self.1);
+    fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>> {
+        let (inner, fault) = (self.0.open(device, options)?, self.1);
         let mut attributes = inner.attributes().clone();
         if fault == Fault::ClaimsOrder {
             attributes.capabilities |= Capabilities::ORDERED;

@@ -2,9 +2,9 @@
 
 use weftlink_bootstrap::Secret;
 use weftlink_engine::{Endpoint, PeerId};
-use weftlink_transport::{Event, LinkId, Options, Post, SendOptions, Transport};
+use weftlink_transport::{Event, LinkId, Post, SendOptions, Transport};
 
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, options};
 use crate::node::{Node, SECRET, eventually};
 
 /// Like the header's layout below, these repeat the engine's `wire`.
@@ -65,7 +65,7 @@ impl Rogue {
     pub(super) fn connect(fabric: Fabric, victim: &Node) -> Self {
         let address = victim.address().to_bytes();
         let (victim_id, lane) = address[1..].split_at(16);
-        let mut transport = fabric.backend().open(&Options::default()).unwrap();
+        let mut transport = fabric.backend().open_preferred(&options()).unwrap();
         let link = transport.connect(&lane[usize::from(lane[0]) + 2..]).unwrap();
         // The higher id leaves the choice of the link to the victim.
         let hello = [&[0xff; 8], &fastrand::u64(..).to_le_bytes(), victim_id, &[7; 16]].concat();

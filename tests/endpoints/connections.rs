@@ -149,7 +149,10 @@ fn an_endpoint_that_is_gone_or_shares_no_backend_is_an_error() {
     Fabric::for_each(|fabric, _| {
         let [mut node, gone] = job(fabric);
         drop(gone);
-        let foreign = Node::new(Fabric { tcp: !fabric.tcp, ..fabric }, SECRET);
+        let foreign = Node::new(
+            Fabric { name: if fabric.name == "shm" { "tcp" } else { "shm" }, ..fabric },
+            SECRET,
+        );
         let peers = [node.peers[1], node.add(&foreign, Some(PeerName::Rank(2)))];
         for (peer, name) in peers.into_iter().zip(["rank 1", "rank 2"]) {
             let send = node.send(peer, stamped(0), 8);

@@ -15,11 +15,6 @@ const WINDOW_BYTES: usize = 1024;
 /// Several times what a peer's credit allows.
 const MEMORY_BOUND: usize = 48 << 20;
 
-const REAL_FABRICS: [Fabric; 2] = [
-    Fabric { tcp: false, chaos_seed: None, pulls: false },
-    Fabric { tcp: true, chaos_seed: None, pulls: false },
-];
-
 /// A node with a window, and an honest peer of it.
 struct Victim {
     window: Window,
@@ -105,7 +100,7 @@ fn violations(Targets { window, send, receive }: Targets) -> Vec<Vec<Packet>> {
 
 #[test]
 fn each_violation_ends_the_link_and_fails_that_peers_operations() {
-    for fabric in REAL_FABRICS {
+    for fabric in Fabric::plain() {
         let mut victim = Victim::new(fabric);
         for index in 0..violations(Targets { window: 0, send: 0, receive: 0 }).len() {
             println!("{fabric:?}, violation {index}");
@@ -134,7 +129,7 @@ fn each_violation_ends_the_link_and_fails_that_peers_operations() {
 
 #[test]
 fn nothing_is_believed_before_the_proof() {
-    for fabric in REAL_FABRICS {
+    for fabric in Fabric::plain() {
         let mut victim = Victim::new(fabric);
         let (put, eager) = (
             Packet::new(kind::PUT, victim.window_id, 0, &[1; 8]),
@@ -172,7 +167,7 @@ fn a_flood_that_ignores_credit_is_cut_off_within_bounded_memory() {
         offer(0, 1, 1 << 40, 0),
         offer(0, 1, 1 << 40, (1 << 20) + 1),
     ];
-    for fabric in REAL_FABRICS {
+    for fabric in Fabric::plain() {
         let mut victim = Victim::new(fabric);
         for flood in &floods {
             let node = victim.node();

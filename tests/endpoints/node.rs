@@ -10,10 +10,9 @@ use weftlink_engine::{
     Address, Domain, Endpoint, Envelope, Outcome, PeerId, PeerName, Result, Selector,
     SharedEndpoint, Sink, Ticket,
 };
-use weftlink_transport::Options;
 
 use crate::buffer::{Buffer, noise};
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, options};
 
 pub(crate) const SECRET: &str = "the secret of these tests";
 /// The context of [`assert_can_send`], which no test uses otherwise.
@@ -44,7 +43,7 @@ pub(crate) struct Node {
 impl Node {
     pub(crate) fn new(fabric: Fabric, secret: &str) -> Self {
         let domain = Domain::new(&[fabric.backend()], None, Secret::new(secret).unwrap()).unwrap();
-        let mut endpoint = domain.open(&Options::default()).unwrap();
+        let mut endpoint = domain.open(&options()).unwrap();
         endpoint.config_mut().receiver_pulls = fabric.pulls;
         // Nobody drives its peers while it closes, so it must not wait for them.
         let endpoint = SharedEndpoint::new(endpoint, Duration::ZERO);

@@ -1,0 +1,90 @@
+//! The host's network interfaces, as devices.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use weftlink_transport::{Device, Error, ErrorKind, Result, Usage};
+
+pub(crate) struct Interface {
+    name: String,
+    ips: Vec<IpAddr>,
+    is_up: bool,
+    /// Whether the job was started through it.
+    is_usual: bool,
+}
+
+impl Interface {
+    /// Those that have an address, starting with the one that has `local_ip`.
+    pub(crate) fn all(local_ip: IpAddr) -> Result<Vec<Self>> {
+        let addresses = if_addrs::get_if_addrs()
+            .map_err(|cause| Error::system("list the network interfaces", cause))?;
+        let mut interfaces = BTreeMap::new();
+        for address in addresses {
+            let interface = interfaces.entry(address.name.clone()).or_insert_with(|| Self {
+                name: address.name.clone(),
+                ips: Vec::new(),
+                is_up: address.is_oper_up(),
+                is_usual: false,
+            });
+            interface.ips.push(address.ip());
+            // All of 127.0.0.0/8 is on loopback, which lists one address of it.
+            interface.is_usual |=
+                address.ip() == local_ip || address.is_loopback() && local_ip.is_loopback();
+        }
+        let mut interfaces = Vec::from_iter(interfaces.into_values());
+        interfaces.sort_by_key(|interface| !interface.is_usual);
+        if !interfaces.first().is_some_and(|first| first.is_usual) {
+            let cause = format_args!(
+                "no network interface has the address {local_ip}; see `ip address`, \
+                 and try `ip link set lo up`"
+            );
+            return Err(Error::new(ErrorKind::Unavailable, cause));
+        }
+        Ok(interfaces)
+    }
+
+    pub(crate) fn find(name: &str, local_ip: IpAddr) -> Result<Self> {
+        Self::all(local_ip)?.into_iter().find(|interface| interface.name == name).ok_or_else(|| {
+            let cause = format_args!("{name} has no address; see `ip address`");
+            Error::new(ErrorKind::Unavailable, cause)
+        })
+    }
+
+    /// Where to listen: preferably at an address of the same family as `local_ip`.
+    pub(crate) fn ip(&self, local_ip: IpAddr) -> IpAddr {
+        let is_like = |ip: &&IpAddr| ip.is_ipv4() == local_ip.is_ipv4();
+        if self.is_usual {
+            local_ip
+        } else {
+            *self.ips.iter().find(is_like).unwrap_or(&self.ips[0])
+        }
+    }
+
+    /// Its speed in Mb/s, if it has one.
+    pub(crate) fn megabits(&self) -> Option<u32> {
+        self.number("speed").filter(|&speed| speed > 0)
+    }
+
+    fn number(&self, file: &str) -> Option<u32> {
+        let path = format!("/sys/class/net/{}/{file}", self.name);
+        std::fs::read_to_string(path).ok()?.trim().parse().ok()
+    }
+
+    pub(crate) fn to_device(&self) -> Device {
+        let numa_node = self.number("device/numa_node");
+        let mut facts = Vec::from_iter(self.ips.iter().map(IpAddr::to_string));
+        facts.extend(self.megabits().map(|speed| format!("{} Gb/s", f64::from(speed) / 1000.0)));
+        facts.extend(numa_node.map(|node| format!("NUMA node {node}")));
+        let usage = match self {
+            Self { is_usual: true, .. } => Usage::AsFallback,
+            Self { is_up: true, .. } => Usage::IfListed,
+            Self { name, .. } => {
+                facts.push("down".to_owned());
+                Usage::Never(format!("{name} is down; check its cable, and `ip link`"))
+            }
+        };
+        let mut device = Device::new(&self.name, facts.join(", "));
+        (device.numa_node, device.usage) = (numa_node, usage);
+        device
+    }
+}
