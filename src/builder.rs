@@ -105,6 +105,7 @@ impl Builder {
     /// [`Error::StartUp`], or [`Error::PeerLost`] for a rank that no backend reaches.
     pub fn init(self) -> Result<Communicator> {
         let Self { settings, backends } = self;
+        crate::log_to_stderr(&settings, None)?;
         let expected = "a time above zero, such as 30s or 10min";
         let timeout = settings
             .parse("WEFTLINK_TIMEOUT", expected, parse_duration)?
@@ -119,6 +120,7 @@ impl Builder {
         let mut endpoint = domain.open(&options)?;
         let peers = introduce(&mut rendezvous, &mut endpoint)?;
         let fabric = agree_on_fabric(&mut rendezvous, &mut endpoint, &peers)?;
+        log::info!("joined a job of {}", peers.len());
         Ok(Communicator::new(SharedEndpoint::new(endpoint, timeout), 0, peers, job.rank, fabric))
     }
 }

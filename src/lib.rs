@@ -49,12 +49,14 @@
 
 mod backends;
 mod builder;
+mod logging;
 mod placement;
 
 pub use backends::{backends, find_backends};
 pub use builder::{Builder, init};
 pub use bytemuck::Pod;
 pub use half::{bf16, f16};
+pub use logging::log_to_stderr;
 pub use weftlink_bootstrap::Error as StartUpError;
 pub use weftlink_collectives::{Communicator, DataType, Element, Op};
 pub use weftlink_engine::{

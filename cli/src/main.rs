@@ -13,6 +13,7 @@ mod run;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use weftlink::transport::settings::Settings;
 
 /// Starts and examines Weftlink jobs.
 #[derive(Parser)]
@@ -35,14 +36,19 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
-        Command::Run(run) => Ok(run.execute()),
-        Command::Bench(bench) => bench.execute(),
-        Command::Check(check) => check.execute(),
-        Command::Info => info::execute(),
-    };
+    let outcome = execute(Arguments::parse().command);
     outcome.unwrap_or_else(|error| {
         output::report(error);
         ExitCode::FAILURE
     })
+}
+
+fn execute(command: Command) -> error::Result<ExitCode> {
+    weftlink::log_to_stderr(&Settings::from_env(), Some(log::Level::Warn))?;
+    match command {
+        Command::Run(run) => Ok(run.execute()),
+        Command::Bench(bench) => bench.execute(),
+        Command::Check(check) => check.execute(),
+        Command::Info => info::execute(),
+    }
 }

@@ -53,9 +53,25 @@ fn a_c_program_passes_its_checks_on_every_backend() {
 #[test]
 fn a_failed_start_gives_its_code_and_names_the_value() {
     let folder = compile();
-    for (name, value, code) in [("WEFTLINK_BACKEND", "smoke", 9), ("WEFTLINK_TIMEOUT", "soon", 8)] {
+    let settings = [
+        ("WEFTLINK_BACKEND", "smoke", 9),
+        ("WEFTLINK_TIMEOUT", "soon", 8),
+        ("WEFTLINK_LOG", "loud", 8),
+    ];
+    for (name, value, code) in settings {
         let output = rank_of(&folder).env(name, value).output().unwrap();
         assert_eq!(output.status.code(), Some(code));
         assert!(String::from_utf8_lossy(&output.stderr).contains(value), "{output:?}");
+    }
+}
+
+#[test]
+fn the_library_logs_only_when_it_is_asked_to() {
+    let folder = compile();
+    let line = "weftlink: info: joined a job of 1\n";
+    for (level, logs) in [("", false), ("off", false), ("Warning", false), (" INFO\r", true)] {
+        let output = rank_of(&folder).env("WEFTLINK_LOG", level).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(String::from_utf8_lossy(&output.stderr).contains(line), logs, "{level:?}");
     }
 }
