@@ -1,29 +1,28 @@
 //! The backends and settings that each test runs on.
 
-use std::sync::{Arc, LazyLock};
+use std::cell::Cell;
+use std::sync::Arc;
 
 use weftlink_transport::chaos::Chaos;
 use weftlink_transport::settings::Settings;
 use weftlink_transport::{Backend, Options};
 
-/// `sample` in the default run, and `full` in the long one.
+use crate::common::{devices_of, is_long_run, named_backend, scaled};
+
+/// `sample` in the default run, and `full` in the long one. A slow machine does fewer.
 pub(crate) fn how_many(sample: u64, full: u64) -> u64 {
-    let long = std::env::var_os("WEFTLINK_TEST_LONG");
-    if long.is_some_and(|value| !value.is_empty() && value != "0") { full } else { sample }
+    scaled(if is_long_run() { full } else { sample } as usize, 1) as u64
 }
 
-/// The backend that `WEFTLINK_TEST_BACKEND` names, which is then the only one that is tested.
-pub(crate) fn named_backend() -> Option<&'static str> {
-    static NAME: LazyLock<Option<String>> =
-        LazyLock::new(|| std::env::var("WEFTLINK_TEST_BACKEND").ok());
-    NAME.as_deref()
-}
-
-/// The options of every endpoint. A named backend also gets the user's settings.
+/// The options of the next endpoint. A named backend also gets the user's settings.
 pub(crate) fn options() -> Options {
+    thread_local!(static OPENED: Cell<usize> = const { Cell::new(0) });
     let mut options = Options::default();
     if named_backend().is_some() {
         options.settings = Settings::from_env();
+    }
+    if let Some(devices) = devices_of(OPENED.replace(OPENED.get() + 1)) {
+        options.settings.set("WEFTLINK_DEVICES", devices);
     }
     options
 }

@@ -1,9 +1,10 @@
 //! Endpoints that one thread drives by hand, so that a seed decides what happens in which order.
 //!
-//! The default run is a sample. `WEFTLINK_TEST_LONG=1` adds more seeds. With
-//! `WEFTLINK_TEST_BACKEND=NAME`, the tests run on that backend alone.
+//! The default run is a sample, and `common` lists the variables that change that.
 
 mod buffer;
+#[path = "../common/mod.rs"]
+mod common;
 mod connections;
 mod fabric;
 mod node;

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use weftlink_engine::{Envelope, Error, Selector};
 
+use crate::common::scaled;
 use crate::fabric::{Fabric, how_many};
 use crate::node::{Node, Op, assert_ranks_can_send, finish, job};
 
@@ -164,7 +165,7 @@ fn messages_are_matched_as_the_model_says() {
         for _ in 0..how_many(1, 6) {
             let mut traffic =
                 Traffic { nodes: job(fabric), models: Default::default(), last_stamp: 0 };
-            (0..300).for_each(|_| traffic.random_step(random));
+            (0..scaled(300, 100)).for_each(|_| traffic.random_step(random));
             traffic.finish_and_compare();
         }
     });

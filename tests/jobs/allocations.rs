@@ -5,7 +5,7 @@ use std::cell::Cell;
 
 use weftlink::{Any, Communicator, Op};
 
-use crate::harness::{Fabric, Job};
+use crate::harness::{Fabric, Job, scaled};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -46,9 +46,12 @@ fn assert_none_once_warm(round: impl Fn(&Communicator)) {
                     if world.rank() == late {
                         std::thread::sleep(std::time::Duration::from_millis(20));
                     }
-                    (0..100).for_each(|_| round(&world));
+                    (0..scaled(100, 20)).for_each(|_| round(&world));
                 }
-                assert_eq!(allocations_in(|| (0..2000).for_each(|_| round(&world))), 0);
+                assert_eq!(
+                    allocations_in(|| (0..scaled(2000, 100)).for_each(|_| round(&world))),
+                    0
+                );
                 world.barrier().unwrap();
             });
         }

@@ -2,7 +2,7 @@
 
 use weftlink::Any;
 
-use crate::harness::{Fabric, Job, assert_same, noise};
+use crate::harness::{Fabric, Job, assert_same, noise, scaled};
 
 fn peak_resident_bytes() -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
@@ -12,12 +12,12 @@ fn peak_resident_bytes() -> usize {
 
 #[test]
 fn a_flood_of_unexpected_bytes_waits_at_its_sender() {
-    const FLOOD_BYTES: usize = 128 << 20;
     const LAST: u64 = u64::MAX;
+    let flood_bytes = scaled(128 << 20, 32 << 20);
     for fabric in [Fabric::Shm, Fabric::Tcp, Fabric::ChaosShm(0), Fabric::ChaosTcp(7)] {
         for len in [60_000, 1 << 20] {
             Job::new(2, fabric).run(|world| {
-                let count = FLOOD_BYTES / len;
+                let count = flood_bytes / len;
                 let source = noise(0, len + count);
                 let message = |index: usize| &source[index..][..len];
                 world.barrier().unwrap();
@@ -33,7 +33,7 @@ fn a_flood_of_unexpected_bytes_waits_at_its_sender() {
                 let before = peak_resident_bytes();
                 world.recv::<u8>(&mut [], 0, LAST).unwrap();
                 let growth = peak_resident_bytes().saturating_sub(before);
-                assert!(growth < FLOOD_BYTES / 5, "the receiver grew by {growth} bytes");
+                assert!(growth < flood_bytes / 5, "the receiver grew by {growth} bytes");
                 let mut buffer = vec![0u8; len];
                 for index in 0..count {
                     assert_eq!(world.recv(&mut buffer, 0, Any).unwrap().tag, index as u64);
@@ -44,13 +44,13 @@ fn a_flood_of_unexpected_bytes_waits_at_its_sender() {
     }
 }
 
-/// The count is several times the credit, so the sender has to stop and be started again.
+/// The count is above the credit, so the sender has to stop and be started again.
 #[test]
 fn more_messages_than_can_be_announced_arrive_in_order_both_ways() {
-    const COUNT: usize = 150_000;
+    let count = scaled(150_000, 45_000);
     for fabric in [Fabric::Shm, Fabric::Tcp, Fabric::ChaosShm(1)] {
         Job::new(2, fabric).run(|world| {
-            let (other, numbers) = (1 - world.rank(), Vec::from_iter(0..COUNT));
+            let (other, numbers) = (1 - world.rank(), Vec::from_iter(0..count));
             let result = world.scope(|scope| {
                 numbers.chunks(1).try_for_each(|number| scope.send(number, other, 0).map(drop))?;
                 // In batches, since a message beyond the eager credit takes a round trip.

@@ -7,8 +7,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use weftlink::{Any, Communicator, Error, Op, PeerName, Result};
 
 use crate::harness::{
-    Fabric, Guarded, Job, Memory, exit_rank, is_long_run, make_progress, noise, set_receiver_pulls,
-    side_channel,
+    Fabric, Guarded, Job, Memory, exit_rank, is_long_run, make_progress, noise, scaled,
+    set_receiver_pulls, side_channel,
 };
 
 const VICTIM: usize = 1;
@@ -246,7 +246,7 @@ fn halfway_through_sending_a_long_message() {
 
 #[test]
 fn during_collectives_every_survivor_names_it_and_can_still_talk() {
-    for (count, calls_made) in [(1, 0), (1, 3), (300_000, 1)] {
+    for (count, calls_made) in [(1, 0), (1, 3), (scaled(300_000, 100_000), 1)] {
         for_each(&ENDINGS, 5, |world, ending| {
             let mut data = vec![0u32; count];
             if world.rank() == VICTIM {

@@ -1,10 +1,15 @@
 //! Whole jobs, with a real process for each rank. `harness` says how a test becomes its ranks.
 //!
-//! The default run is a sample. `WEFTLINK_TEST_LONG=1` adds every chaos seed and more sizes.
+//! The default run is a sample, and `common` lists the variables that change that. A named backend
+//! takes the place of TCP, and the jobs on other fabrics are left out. Two more thin the jobs out:
 //!
-//! With `WEFTLINK_TEST_BACKEND=NAME`, that backend takes the place of TCP, the ranks get the
-//! caller's `WEFTLINK_` variables, and the jobs on other fabrics are left out.
+//! | Variable | Effect |
+//! | --- | --- |
+//! | `WEFTLINK_TEST_MAX_RANKS=N` | Runs only jobs of 2 to N ranks |
+//! | `WEFTLINK_TEST_EVERY=N` | Runs the first of a test's jobs, and then every Nth |
 
+#[path = "../common/mod.rs"]
+mod common;
 #[macro_use]
 mod harness;
 

@@ -3,7 +3,7 @@
 use weftlink::{Any, Communicator, SharedBuffer};
 
 use crate::harness::{
-    Fabric, Guarded, Job, Memory, assert_same, noise, set_receiver_pulls, side_channel,
+    Fabric, Guarded, Job, Memory, assert_same, noise, scaled, set_receiver_pulls, side_channel,
 };
 
 /// Each side of: a ring slot, a fragment (chaos, shm and TCP), the eager limit, and the length from
@@ -11,7 +11,12 @@ use crate::harness::{
 const EDGES: [usize; 9] = [0, 32, 96, 1024, 4096, 32 << 10, 128 << 10, 256 << 10, 768 << 10];
 
 fn every_length() -> impl Iterator<Item = usize> {
-    EDGES.into_iter().flat_map(|edge| [edge, edge + 1]).chain([5000, 50_000, 600_000, 3_000_001])
+    EDGES.into_iter().flat_map(|edge| [edge, edge + 1]).chain([
+        5000,
+        50_000,
+        600_000,
+        scaled(3_000_001, 1_100_001),
+    ])
 }
 
 /// Rank 0 sends one message to rank 1, whose receive comes before it or after it.
@@ -89,7 +94,7 @@ fn a_message_in_shared_memory_needs_nothing_more_of_its_sender() {
 #[test]
 fn a_rank_sends_to_itself() {
     for size in [1, 2] {
-        Job::new(size, Fabric::Shm).run(|world| {
+        Job::new(size, Fabric::any()).run(|world| {
             for len in every_length() {
                 let message = noise(len as u64, len);
                 let mut buffer = Guarded::new(len, Memory::Odd);
@@ -112,7 +117,7 @@ fn a_rank_sends_to_itself() {
 fn short_messages_do_not_overtake_long_ones() {
     for fabric in Fabric::sample() {
         Job::new(2, fabric).run(|world| {
-            let lens = [900_000, 1, 70_000, 0, 3000, 300_000, 8].repeat(4);
+            let lens = [900_000, 1, 70_000, 0, 3000, 300_000, 8].repeat(scaled(4, 2));
             let messages = lens.iter().zip(0..).map(|(&len, seed)| noise(seed, len));
             if world.rank() == 0 {
                 let requests: Vec<_> = messages.map(|data| world.start_send(data, 1, 5)).collect();
@@ -175,24 +180,24 @@ fn a_message_goes_to_the_oldest_receive_that_takes_it() {
 
 #[test]
 fn any_source_hears_every_rank_in_its_own_order() {
-    const EACH: u64 = 60;
+    let each = scaled(60, 20) as u64;
     for fabric in Fabric::sample().into_iter().chain([Fabric::Mixed]) {
         Job::new(5, fabric).run(|world| {
             let message = |rank: usize, index: u64| {
-                noise(rank as u64 * EACH + index, if index % 20 == 7 { 300_000 } else { 40 })
+                noise(rank as u64 * each + index, if index % 20 == 7 { 300_000 } else { 40 })
             };
             if world.rank() != 0 {
                 let send = |index| world.send(&message(world.rank(), index), 0, index).unwrap();
-                return (0..EACH).for_each(send);
+                return (0..each).for_each(send);
             }
             let (mut next, mut buffer) = ([0; 5], vec![0u8; 300_000]);
-            for _ in 0..4 * EACH {
+            for _ in 0..4 * each {
                 let status = world.recv(&mut buffer, Any, Any).unwrap();
                 assert_eq!(status.tag, next[status.source]);
                 assert_same(&buffer[..status.bytes], &message(status.source, status.tag), "data");
                 next[status.source] += 1;
             }
-            assert_eq!(next, [0, EACH, EACH, EACH, EACH]);
+            assert_eq!(next, [0, each, each, each, each]);
         });
     }
 }
@@ -267,7 +272,7 @@ fn threads_share_a_communicator() {
         Job::new(2, fabric).run(|world| {
             let (world, other) = (&world, 1 - world.rank());
             let ping_pong = move |tag: u64| {
-                for round in 0..60 {
+                for round in 0..scaled(60, 6) as u64 {
                     let message = noise(tag << 32 | round, [8, 2000, 300_000][round as usize % 3]);
                     let mut buffer = vec![0u8; message.len()];
                     if world.rank() as u64 == tag % 2 {
@@ -284,7 +289,7 @@ fn threads_share_a_communicator() {
                 // It blocks throughout, and is then woken by a thread of its own process.
                 let sleeper = threads.spawn(|| world.recv(&mut [0u8], world.rank(), 99).unwrap());
                 let players = [0, 1, 2].map(|tag| threads.spawn(move || ping_pong(tag)));
-                for round in 0..60u32 {
+                for round in 0..scaled(60, 6) as u32 {
                     let mut sum = [round];
                     world.allreduce_in_place(&mut sum, weftlink::Op::Sum).unwrap();
                     assert_eq!(sum, [2 * round]);

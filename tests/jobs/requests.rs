@@ -184,7 +184,7 @@ fn ranks_that_finish_with_unmatched_requests_do_not_wait_for_each_other() {
 
 #[test]
 fn a_request_outlives_its_communicator() {
-    Job::new(2, Fabric::Shm).run(|world| {
+    Job::new(2, Fabric::any()).run(|world| {
         let other = 1 - world.rank();
         let send = world.start_send(noise(6, 1 << 20), other, 0);
         let receive = world.start_recv(vec![0u8; 1 << 20], other, 0);

@@ -4,13 +4,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use weftlink::{Communicator, Error, Result};
 
-use crate::harness::{Fabric, Guarded, Job, Memory, assert_same, noise, set_receiver_pulls};
+use crate::harness::{
+    Fabric, Guarded, Job, Memory, assert_same, noise, scaled, set_receiver_pulls,
+};
 
 #[test]
 fn a_scope_ends_after_all_its_operations() {
     for fabric in Fabric::sample().into_iter().chain([Fabric::Mixed]) {
         Job::new(3, fabric).run(|world| {
-            for len in [0, 8, 50_000, 1 << 20] {
+            for len in [0, 8, 50_000, scaled(1 << 20, 300_000)] {
                 let own = noise(world.rank() as u64, len);
                 // More than a scope keeps on its stack.
                 let mut inbox = vec![vec![0u8; len]; 21];
@@ -32,7 +34,7 @@ fn a_scope_ends_after_all_its_operations() {
 
 #[test]
 fn a_receive_gives_its_buffer_back_within_the_scope() {
-    Job::new(2, Fabric::Shm).run(|world| {
+    Job::new(2, Fabric::any()).run(|world| {
         let (other, own, mut relayed, mut echo) = (1 - world.rank(), [world.rank()], [9], [9]);
         let result = world.scope(|scope| {
             let echoed = scope.recv(&mut echo, other, 2)?;

@@ -36,7 +36,7 @@ fn a_builder_needs_no_variables() {
 
 #[test]
 fn a_builder_overrides_the_variables_and_a_process_may_join_several_jobs() {
-    Job::new(3, Fabric::Shm).run_unstarted(|rank, builder| {
+    Job::new(3, Fabric::any()).run_unstarted(|rank, builder| {
         let first = builder.clone().init().unwrap();
         let second = builder.clone().rank(2 - rank).backend("tcp").init().unwrap();
         let alone = builder.rank(0).size(1).init().unwrap();
@@ -57,7 +57,7 @@ fn shm_is_chosen_where_it_reaches() {
 #[test]
 fn ranks_start_in_any_order() {
     for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2]] {
-        Job::new(3, Fabric::Shm).run_unstarted(|rank, builder| {
+        Job::new(3, Fabric::any()).run_unstarted(|rank, builder| {
             let place = order.iter().position(|&other| other == rank).unwrap();
             if place > 0 {
                 side_channel::wait_for(&format!("starting {}", place - 1));
@@ -86,7 +86,7 @@ fn settings_are_read_as_people_type_them() {
 
 #[test]
 fn a_rank_with_the_wrong_secret_is_turned_away_and_the_job_goes_on() {
-    Job::new(2, Fabric::Shm).run_unstarted(|rank, builder| {
+    Job::new(2, Fabric::any()).run_unstarted(|rank, builder| {
         if rank == 1 {
             let result = builder.clone().secret("not the secret of this job").init();
             assert_fails!(result, Error::StartUp(StartUpError::WrongSecret { .. }), "SECRET");

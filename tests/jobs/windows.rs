@@ -2,7 +2,7 @@
 
 use weftlink::{Communicator, Error, Op, SharedBuffer};
 
-use crate::harness::{Fabric, Guarded, Job, Memory, assert_same, noise};
+use crate::harness::{Fabric, Guarded, Job, Memory, assert_same, noise, scaled};
 use crate::requests::block_on;
 
 fn on_each_fabric(size: usize, body: impl Fn(Communicator)) {
@@ -14,7 +14,7 @@ fn on_each_fabric(size: usize, body: impl Fn(Communicator)) {
 #[test]
 fn what_is_put_and_flushed_is_seen_by_every_rank() {
     on_each_fabric(3, |world| {
-        for len in [0, 1, 100, 5000, 70_001, 1_500_000] {
+        for len in [0, 1, 100, 5000, 70_001, scaled(1_500_000, 300_000)] {
             // Each rank has a place in every part, at an odd offset and with gaps around it.
             let place = |rank: usize| 3 + rank * (len + 3);
             let data = |from: usize, to: usize| noise((from * 3 + to) as u64, len);
@@ -94,11 +94,11 @@ fn owned_and_scoped_accesses_move_the_same_bytes() {
 
 #[test]
 fn contended_atomics_lose_no_update() {
-    const EACH: usize = 200;
+    let each = scaled(200, 20);
     on_each_fabric(4, |world| {
         let window = world.window(24).unwrap();
-        let mut times_drawn = vec![0u8; 4 * EACH];
-        for _ in 0..EACH {
+        let mut times_drawn = vec![0u8; 4 * each];
+        for _ in 0..each {
             times_drawn[window.fetch_add(1, 0, 8).unwrap() as usize] += 1;
             // Both kinds work on one word.
             window.fetch_add(1 << 32, 0, 16).unwrap();
@@ -111,7 +111,7 @@ fn contended_atomics_lose_no_update() {
         }
         world.allreduce_in_place(&mut times_drawn, Op::Sum).unwrap();
         assert!(times_drawn.iter().all(|&times| times == 1));
-        let (mut words, total) = ([9u64; 3], 4 * EACH as u64);
+        let (mut words, total) = ([9u64; 3], 4 * each as u64);
         window.get(&mut words, 0, 0).unwrap();
         assert_eq!(words, [0, total, total << 32 | total]);
         world.barrier().unwrap();

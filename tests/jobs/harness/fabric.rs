@@ -1,23 +1,17 @@
 //! What carries a job's messages.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use weftlink::transport::Backend;
 use weftlink::transport::chaos::Chaos;
 use weftlink::{Builder, Communicator};
 
-use super::{Variables, is_long_run};
+use super::{Variables, is_long_run, named_backend};
 
 const RANKS_PER_MIXED_HOST: usize = 2;
 
-/// The backend that takes the place of TCP.
-pub(crate) fn named_backend() -> Option<&'static str> {
-    static NAME: LazyLock<Option<String>> =
-        LazyLock::new(|| std::env::var("WEFTLINK_TEST_BACKEND").ok());
-    NAME.as_deref()
-}
-
+/// A named backend takes the place of TCP.
 fn network() -> &'static str {
     named_backend().unwrap_or("tcp")
 }
@@ -35,6 +29,11 @@ pub(crate) enum Fabric {
 }
 
 impl Fabric {
+    /// For a test that needs only one job, on whichever backend is being tested.
+    pub(crate) fn any() -> Self {
+        if named_backend().is_some() { Self::Tcp } else { Self::Shm }
+    }
+
     /// Both real backends, and chaos seeds that between them read, write and only stream.
     pub(crate) fn sample() -> Vec<Self> {
         let seeds: &[u64] = if is_long_run() { &[0, 1, 2, 3, 4, 5, 6, 7] } else { &[0, 1] };

@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use socket2::{Domain, Socket, Type};
 
-use super::{JOB, Job, LONG, PASSED, RANK, TIMEOUT, Variables, named_backend, side_channel};
+use super::{JOB, Job, PASSED, RANK, TIMEOUT, Variables, named_backend, side_channel};
+use crate::common::{devices_of, scale};
 
 /// Longer than the ranks' own timeout, whose error says more.
 const DEADLINE: Duration = TIMEOUT.saturating_mul(2);
@@ -76,6 +77,7 @@ fn variables(job: &Job, rank: usize, root: SocketAddr, secret: &str) -> Variable
         ("WEFTLINK_SECRET", secret.to_owned()),
         ("WEFTLINK_TIMEOUT", TIMEOUT.as_secs().to_string()),
     ]);
+    variables.extend(devices_of(rank).map(|devices| ("WEFTLINK_DEVICES", devices)));
     job.fabric.add_variables(rank, &mut variables);
     (job.edit_variables)(&mut variables);
     variables
@@ -92,10 +94,9 @@ fn rank_command(output: &Path) -> Command {
     let output = File::create(output).unwrap();
     command.stdin(Stdio::null()).stdout(output.try_clone().unwrap()).stderr(output);
     for (name, _) in std::env::vars_os() {
-        if name.to_string_lossy().starts_with("WEFTLINK_")
-            && name != LONG
-            && named_backend().is_none()
-        {
+        let text = name.to_string_lossy();
+        let is_setting = text.starts_with("WEFTLINK_") && !text.starts_with("WEFTLINK_TEST_");
+        if is_setting && named_backend().is_none() {
             command.env_remove(name);
         }
     }
@@ -113,7 +114,7 @@ fn ended_well(job: &Job, rank: usize, status: ExitStatus) -> bool {
 }
 
 fn wait(job: &Job, ranks: &mut Ranks) -> Vec<Option<ExitStatus>> {
-    let mut deadline = Instant::now() + DEADLINE;
+    let mut deadline = Instant::now() + DEADLINE * scale().min(5) as u32;
     loop {
         let endings: Vec<_> = ranks.0.iter_mut().map(|child| child.try_wait().unwrap()).collect();
         if endings.iter().all(Option::is_some) || Instant::now() > deadline {
