@@ -6,7 +6,6 @@
 
 mod address;
 mod inbox;
-mod interfaces;
 mod link;
 mod links;
 mod outbox;
@@ -16,9 +15,8 @@ mod socket;
 mod transport;
 mod wire;
 
+use weftlink_transport::interfaces::Interface;
 use weftlink_transport::{Backend, Device, Options, Result, Transport};
-
-use crate::interfaces::Interface;
 
 /// The TCP backend. A transport listens on [`Options::local_ip`], or on an interface that
 /// `WEFTLINK_DEVICES` lists, at a port that the kernel chooses.

@@ -16,6 +16,8 @@ mod device;
 mod error;
 #[doc(hidden)]
 pub mod fence;
+#[doc(hidden)]
+pub mod interfaces;
 mod memory;
 pub mod settings;
 mod transport;

@@ -1,11 +1,11 @@
-//! The host's network interfaces, as devices.
+//! The host's network interfaces, as the devices of the backends that use IP.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use weftlink_transport::{Device, Error, ErrorKind, Result, Usage};
+use crate::{Device, Error, ErrorKind, Result, Usage};
 
-pub(crate) struct Interface {
+pub struct Interface {
     name: String,
     ips: Vec<IpAddr>,
     is_up: bool,
@@ -15,7 +15,7 @@ pub(crate) struct Interface {
 
 impl Interface {
     /// Those that have an address, starting with the one that has `local_ip`.
-    pub(crate) fn all(local_ip: IpAddr) -> Result<Vec<Self>> {
+    pub fn all(local_ip: IpAddr) -> Result<Vec<Self>> {
         let addresses = if_addrs::get_if_addrs()
             .map_err(|cause| Error::system("list the network interfaces", cause))?;
         let mut interfaces = BTreeMap::new();
@@ -43,7 +43,7 @@ impl Interface {
         Ok(interfaces)
     }
 
-    pub(crate) fn find(name: &str, local_ip: IpAddr) -> Result<Self> {
+    pub fn find(name: &str, local_ip: IpAddr) -> Result<Self> {
         Self::all(local_ip)?.into_iter().find(|interface| interface.name == name).ok_or_else(|| {
             let cause = format_args!("{name} has no address; see `ip address`");
             Error::new(ErrorKind::Unavailable, cause)
@@ -51,7 +51,7 @@ impl Interface {
     }
 
     /// Where to listen: preferably at an address of the same family as `local_ip`.
-    pub(crate) fn ip(&self, local_ip: IpAddr) -> IpAddr {
+    pub fn ip(&self, local_ip: IpAddr) -> IpAddr {
         let is_like = |ip: &&IpAddr| ip.is_ipv4() == local_ip.is_ipv4();
         if self.is_usual {
             local_ip
@@ -61,7 +61,7 @@ impl Interface {
     }
 
     /// Its speed in Mb/s, if it has one.
-    pub(crate) fn megabits(&self) -> Option<u32> {
+    pub fn megabits(&self) -> Option<u32> {
         self.number("speed").filter(|&speed| speed > 0)
     }
 
@@ -70,7 +70,7 @@ impl Interface {
         std::fs::read_to_string(path).ok()?.trim().parse().ok()
     }
 
-    pub(crate) fn to_device(&self) -> Device {
+    pub fn to_device(&self) -> Device {
         let numa_node = self.number("device/numa_node");
         let mut facts = Vec::from_iter(self.ips.iter().map(IpAddr::to_string));
         facts.extend(self.megabits().map(|speed| format!("{} Gb/s", f64::from(speed) / 1000.0)));
