@@ -169,8 +169,7 @@ struct target *urma_import_jetty(struct context *context, struct remote_jetty *r
     if (!context || !remote || !order_is_legal(remote->mode, remote->flag.order)) return refuse(EINVAL);
     CHECK(context, CONTEXT);
     remote->flag.order = settled_order(remote->mode, remote->flag.order);
-    if (remote->type != TARGET_JETTY || remote->tp_type > TP_CTP) return refuse(EINVAL);
-    if (remote->flag.token_policy != TOKEN_NONE && !token) broken("a jetty with a token was imported without one");
+    if (!token || remote->type != TARGET_JETTY || remote->tp_type > TP_CTP) return refuse(EINVAL);
     if (remote->flag.other_flags) broken("an imported jetty's flags make the library read past its end");
     struct target *target = allocate(1, sizeof *target);
     target->head = (struct target_head){.context = context,

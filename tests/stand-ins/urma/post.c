@@ -56,8 +56,7 @@ static int set_local(struct jetty *jetty, struct request *request, struct sge_li
             request->spans[request->span_count++] = local_span(jetty->head.context, sge);
             continue;
         }
-        if (length + sge->length > max_inline)
-            broken("inline data is above the limit of %u bytes, which udma reports as a full queue", max_inline);
+        if (length + sge->length > max_inline) return EINVAL;
         memcpy(request->inline_bytes + length, (void *)sge->address, sge->length);
     }
     request->length = length > UINT32_MAX ? UINT32_MAX : (uint32_t)length;
@@ -110,8 +109,10 @@ static int describe(struct jetty *jetty, struct request *request, const struct s
 static int post_one(struct jetty *jetty, const struct send_wr *wr) {
     struct context *context = jetty->head.context;
     struct device *device = context->head.device;
+    // Before 00cc16f1, udma does not tell a full send queue from a bad request.
+    int full = RELEASE < RELEASE_00cc16f1 ? EINVAL : ENOMEM;
     if (jetty->posted - jetty->freed == jetty->head.cfg.send.depth)
-        return device->bonding && one_in(context, 2) ? EAGAIN : ENOMEM;
+        return device->bonding && one_in(context, 2) ? EAGAIN : full;
     if (wr->flag.other_flags || wr->flag.place > PLACE_STRONG) broken("reserved flags are set in a request");
     struct request *request = request_at(jetty, jetty->posted);
     memset(request, 0, offsetof(struct request, spans));
