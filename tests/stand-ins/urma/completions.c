@@ -113,7 +113,7 @@ int urma_poll_jfc(struct jfc *jfc, int capacity, struct completion *completions)
     // A request that is left for a later poll stays in flight while the caller handles these.
     if (!jfc->count) advance(context);
     int count = 0;
-    for (; count < capacity && jfc->count; count++) {
+    for (; count < batch_limit(context, capacity) && jfc->count; count++) {
         struct entry *entry = entry_at(jfc, 0);
         struct jetty *jetty = entry->completion.jetty;
         completions[count] = entry->completion;

@@ -16,6 +16,11 @@ uint32_t max_queue_depth(void) { return queue_depth; }
 
 uint32_t max_jfc_depth(void) { return 16 * queue_depth; }
 
+int batch_limit(const struct context *context, int capacity) {
+    int bonded = RELEASE < RELEASE_00cc16f1 ? 16 : 32;
+    return context->head.device->bonding && capacity > bonded ? bonded : capacity;
+}
+
 // Priority 0 suits nothing, so that a caller who never chose one is found out.
 static uint32_t tps_of_priority(unsigned priority) { return priority < 4 ? 0 : 1u << (priority < 8 ? TP_CTP : TP_RTP); }
 

@@ -32,9 +32,8 @@ static bool is_send(const struct request *request) {
 }
 
 static int check_locally(const struct jetty *jetty, const struct request *request) {
-    bool small = jetty->head.context->head.device->bonding && uses_ctp(jetty, request->target);
-    if (request->length > (!is_send(request) ? MAX_TRANSFER : small ? MAX_BONDED_CTP_SEND : MAX_SEND))
-        return CR_LOCAL_LENGTH;
+    uint32_t max_send = uses_ctp(jetty, request->target) ? MAX_CTP_SEND : MAX_SEND;
+    if (request->length > (is_send(request) ? max_send : MAX_TRANSFER)) return CR_LOCAL_LENGTH;
     for (const struct span *span = request->spans; span < request->spans + request->span_count; span++)
         if (span->grant.serial && own_card->grants[span->grant.index].serial != span->grant.serial)
             return CR_LOCAL_ACCESS;

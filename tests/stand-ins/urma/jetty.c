@@ -119,7 +119,7 @@ int urma_flush_jetty(struct jetty *jetty, int capacity, struct completion *compl
     ENTER(jetty, JETTY);
     if ((uint32_t)capacity > jetty->head.cfg.send.depth) return -EINVAL;
     int count = 0;
-    for (; jetty->may_flush && count < capacity && jetty->freed < jetty->posted; count++) {
+    for (; jetty->may_flush && count < batch_limit(context, capacity) && jetty->freed < jetty->posted; count++) {
         const struct request *request = request_at(jetty, jetty->freed++);
         completions[count] = (struct completion){.status = CR_UNHANDLED,
                                                  .user = request->user,

@@ -16,7 +16,7 @@ enum {
     MAX_SEND_SGE = 13,
     MAX_INLINE = 208,
     MAX_SEND = 65536,
-    MAX_BONDED_CTP_SEND = 4096,
+    MAX_CTP_SEND = 4096,
     MAX_TRANSFER = 256 << 20,
     TOKEN_ID_SHIFT = 8,
     // Fills what the real provider leaves unwritten.
@@ -176,6 +176,8 @@ extern struct context *contexts;
 extern pthread_mutex_t contexts_lock; // Taken before a context's lock.
 uint32_t max_queue_depth(void);
 uint32_t max_jfc_depth(void);
+// How many completions one call gives, of those that were asked for.
+int batch_limit(const struct context *context, int capacity);
 bool priority_suits(unsigned priority, unsigned tp_type);
 struct object_id id_in(struct context *context, uint32_t id);
 

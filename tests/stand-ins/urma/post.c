@@ -51,6 +51,8 @@ static int set_local(struct jetty *jetty, struct request *request, struct sge_li
     if (list.count && !list.sges) broken("a request's list of buffers is null");
     uint64_t length = 0;
     for (const struct sge *sge = list.sges; sge < list.sges + list.count; length += sge++->length) {
+        if (RELEASE == RELEASE_b081 && jetty->head.context->head.device->bonding && !sge->segment)
+            broken("this release's bonding provider follows every buffer's segment, even an inline one's");
         if (!sge->length) continue;
         if (!request->flag.is_inline) {
             request->spans[request->span_count++] = local_span(jetty->head.context, sge);
@@ -75,22 +77,29 @@ static int set_transfer(struct jetty *jetty, struct request *request, struct sge
     return status;
 }
 
+// The bonding provider keeps the upper bits for itself.
+static uint64_t carried_bits(const struct jetty *jetty, uint64_t immediate) {
+    if (!jetty->head.context->head.device->bonding || RELEASE < RELEASE_b081) return immediate;
+    return immediate & (RELEASE == RELEASE_b081 ? 0xffff : 0xfffff);
+}
+
 static int describe(struct jetty *jetty, struct request *request, const struct send_wr *wr) {
     if (wr->flag.is_inline && (wr->opcode == OP_READ || wr->opcode == OP_CAS || wr->opcode == OP_FADD))
         broken("a read or an atomic cannot be inline");
     switch (wr->opcode) {
     case OP_SEND:
     case OP_SEND_IMM:
-        request->immediate = wr->send.immediate;
+        request->immediate = carried_bits(jetty, wr->send.immediate);
         return set_local(jetty, request, wr->send.source);
     case OP_WRITE:
     case OP_WRITE_IMM:
-        request->immediate = wr->rw.immediate;
+        request->immediate = carried_bits(jetty, wr->rw.immediate);
         return set_transfer(jetty, request, wr->rw.source, wr->rw.destination);
     case OP_READ:
         return set_transfer(jetty, request, wr->rw.destination, wr->rw.source);
     case OP_CAS:
     case OP_FADD:
+        if (RELEASE == RELEASE_b081 && jetty->head.context->head.device->bonding) return EINVAL;
         if (!wr->atomic.result) broken("an atomic has no buffer for its result");
         if (wr->atomic.result->length != 4 && wr->atomic.result->length != 8) return EINVAL;
         request->operand = wr->atomic.operand;
@@ -135,7 +144,8 @@ static int post_all(struct jetty *jetty, struct send_wr *wr, struct send_wr **re
     ENTER(jetty, JETTY);
     int status = 0;
     while (wr && !(status = post_one(jetty, wr))) wr = wr->next;
-    if (status) *refused = wr;
+    // Before 00cc16f1, the bonding provider names its own copy of the request, or none.
+    if (status && (RELEASE == RELEASE_00cc16f1 || !context->head.device->bonding)) *refused = wr;
     // Some requests wait, so that their buffers are read late and others can overtake them.
     if (!one_in(context, 4)) advance(context);
     if (context->unfinished) worker_needed();

@@ -58,7 +58,16 @@ int urma_unregister_seg(struct segment *segment) {
     return 0;
 }
 
-// As on udma, this asks the owner nothing: a wrong descriptor or token shows on use.
+static bool owner_knows(const struct descriptor *descriptor) {
+    struct card *card = card_open(&descriptor->eid);
+    uint32_t index = descriptor->token_id >> TOKEN_ID_SHIFT;
+    bool knows =
+        card && card_is_alive(card) && index < MAX_SEGMENTS && card->grants[index].serial > SERIAL_OUT_OF_SERVICE;
+    card_close(card);
+    return knows;
+}
+
+// udma asks the owner nothing, so a wrong descriptor shows on use. The bonding provider does ask.
 struct segment *urma_import_seg(struct context *context, struct descriptor *descriptor, uint32_t *token,
                                 uint64_t map_at, uint32_t flag) {
     enum { MAPPED = 1 << 7 };
@@ -68,6 +77,7 @@ struct segment *urma_import_seg(struct context *context, struct descriptor *desc
     if (policy > TOKEN_PLAIN || (policy != TOKEN_NONE && !token)) return refuse(EINVAL);
     if (map_at || flag & MAPPED) broken("udma maps no imported segment");
     if (descriptor->flag.other_flags) broken("an imported descriptor's flags make the library read past its end");
+    if (context->head.device->bonding && !owner_knows(descriptor)) return refuse(EIO);
     struct segment *segment = allocate(1, sizeof *segment);
     segment->head.descriptor = *descriptor;
     segment->head.context = context;
