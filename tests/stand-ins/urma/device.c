@@ -87,9 +87,19 @@ int urma_init(void *attributes) {
 
 int urma_uninit(void) { broken("urma_uninit unloads the providers under every other user in the process"); }
 
+// Looking for devices frees those that have gone, whatever still points to them.
+static void rescan(void) {
+    LOCK(&contexts_lock);
+    for (struct context *context = contexts; context; context = context->next)
+        if (context->head.device->replugged) broken("listing devices freed one that has gone, under an open context");
+    for (struct device *device = devices; device < devices + device_count; device++)
+        if (device->replugged) device->replugged = device->dead = own_card->port_down[device->index] = false;
+}
+
 struct device **urma_get_device_list(int *count) {
     if (!count) return refuse(EINVAL);
     if (!initialised) broken("urma_get_device_list before urma_init");
+    rescan();
     *count = (int)device_count;
     if (!device_count) return refuse(ENODEV);
     struct device **list = allocate(device_count, sizeof *list);
@@ -101,6 +111,7 @@ void urma_free_device_list(struct device **list) { free(list); }
 
 struct device *urma_get_device_by_name(const char *name) {
     if (!name) return refuse(EINVAL);
+    rescan();
     for (unsigned i = 0; i < device_count; i++)
         if (!strcmp(devices[i].head.name, name)) return &devices[i];
     return refuse(ENODEV);

@@ -4,7 +4,8 @@
 enum {
     // A long transfer goes in steps, so that it can be cut short.
     STEP = 256 << 10,
-    // Tests should not wait for as long as a device would.
+    // udma has four timeouts, from this to a minute. Tests should not wait for the longer ones.
+    SHORTEST_TIMEOUT_US = 128000,
     LONGEST_TIMEOUT_US = 200000,
     RNR_DELAY_US = 1000,
     RNR_ENDLESS = 7,
@@ -18,8 +19,8 @@ static int retry(struct request *request, bool rnr, uint64_t patience, int statu
 }
 
 static int no_answer(const struct jetty *jetty, struct request *request) {
-    uint64_t timeout = (uint64_t)4 << jetty->head.cfg.send.err_timeout;
-    return retry(request, false, timeout < LONGEST_TIMEOUT_US ? timeout : LONGEST_TIMEOUT_US, CR_ACK_TIMEOUT);
+    uint64_t timeout = jetty->head.cfg.send.err_timeout < 8 ? SHORTEST_TIMEOUT_US : LONGEST_TIMEOUT_US;
+    return retry(request, false, timeout, CR_ACK_TIMEOUT);
 }
 
 static int not_ready(const struct jetty *jetty, struct request *request) {

@@ -4,10 +4,22 @@
 #include <fcntl.h>
 #include <strings.h>
 
-enum action { GO_DOWN, COME_UP, FATAL, RESET, JETTY_FAILS, JFC_FAILS, JFR_FAILS, EID_CHANGES, BAD_STATUS, ACTIONS };
+enum action {
+    GO_DOWN,
+    COME_UP,
+    FATAL,
+    REPLUG,
+    RESET,
+    JETTY_FAILS,
+    JFC_FAILS,
+    JFR_FAILS,
+    EID_CHANGES,
+    BAD_STATUS,
+    ACTIONS
+};
 
 static const char *const action_names[ACTIONS] = {
-    "port-down", "port-up", "fatal", "reset", "jetty-error", "jfc-error", "jfr-error", "eid-change", "error",
+    "port-down", "port-up", "fatal", "replug", "reset", "jetty-error", "jfc-error", "jfr-error", "eid-change", "error",
 };
 
 enum { LOOK_EVERY_MS = 5 };
@@ -96,15 +108,16 @@ static void read_control_file(void) {
 
 static void strike(struct context *context, enum action action) {
     static const uint32_t device_events[ACTIONS] = {
-        [GO_DOWN] = EVENT_PORT_DOWN, [COME_UP] = EVENT_PORT_ACTIVE,    [FATAL] = EVENT_DEVICE_FATAL,
-        [RESET] = EVENT_RESET,       [EID_CHANGES] = EVENT_EID_CHANGE,
+        [GO_DOWN] = EVENT_PORT_DOWN,   [COME_UP] = EVENT_PORT_ACTIVE, [FATAL] = EVENT_DEVICE_FATAL,
+        [REPLUG] = EVENT_DEVICE_FATAL, [RESET] = EVENT_RESET,         [EID_CHANGES] = EVENT_EID_CHANGE,
     };
     LOCK(&context->lock);
     uintptr_t index = action == EID_CHANGES ? context->head.eid_index : 0;
     if (device_events[action]) queue_event(context, device_events[action], (void *)index);
     for (struct jetty *jetty = context->jetties; jetty; jetty = jetty->next) {
         if (action == JETTY_FAILS) queue_event(context, EVENT_JETTY_ERROR, jetty);
-        if (action == JETTY_FAILS || action == FATAL || action == RESET) jetty_stop(jetty, JETTY_ERROR);
+        if (action == JETTY_FAILS || action == FATAL || action == REPLUG || action == RESET)
+            jetty_stop(jetty, JETTY_ERROR);
     }
     for (struct jfc *jfc = context->jfcs; jfc && action == JFC_FAILS; jfc = jfc->next) {
         jfc->failed = true;
@@ -120,9 +133,11 @@ static void strike(struct context *context, enum action action) {
 static void change_device(const struct fault *fault) {
     struct device *device = fault->device;
     if (fault->action == BAD_STATUS) device->next_status = fault->status;
-    if (fault->action == FATAL) device->dead = true;
-    if (fault->action == GO_DOWN || fault->action == COME_UP || fault->action == FATAL)
+    bool dies = fault->action == FATAL || fault->action == REPLUG;
+    if (dies) device->dead = true;
+    if (dies || fault->action == GO_DOWN || fault->action == COME_UP)
         own_card->port_down[device->index] = fault->action != COME_UP || device->dead;
+    if (fault->action == REPLUG) device->replugged = true;
 }
 
 void faults_count(struct device *device) {

@@ -74,16 +74,26 @@ struct jetty *urma_create_jetty(struct context *context, struct jetty_cfg *cfg) 
 
 // The device had fetched half of what was left, and flushes that. The rest is for urma_flush_jetty.
 void jetty_stop(struct jetty *jetty, uint32_t state) {
+    enum { STOPPING_US = 100 };
     if (jetty->state == state || jetty->state == JETTY_ERROR) return;
-    uint64_t fetched = jetty->state == JETTY_READY ? (jetty->posted - jetty->reported) / 2 : 0;
+    if (jetty->stops_at) jetty_report_stop(jetty);
+    jetty->fetched = jetty->state == JETTY_READY ? (jetty->posted - jetty->reported) / 2 : 0;
     jetty->state = state;
     jetty->may_flush = false;
     if (state == JETTY_ERROR) withdraw(&jetty->door->serial);
-    collect_arrivals(jetty->head.cfg.jfr);
     for (uint64_t count = jetty->reported; count < jetty->posted; count++)
         if (!request_at(jetty, count)->finished) finish(jetty, request_at(jetty, count), CR_FLUSHED);
-    while (fetched--) report_next(jetty);
-    struct entry done = junk_entry(state == JETTY_ERROR ? CR_FLUSH_DONE : CR_SUSPEND_DONE, jetty->head.id.id);
+    jetty->stops_at = microseconds() + STOPPING_US;
+    jetty->head.context->unfinished++;
+    worker_needed();
+}
+
+void jetty_report_stop(struct jetty *jetty) {
+    jetty->stops_at = 0;
+    jetty->head.context->unfinished--;
+    collect_arrivals(jetty->head.cfg.jfr);
+    for (; jetty->fetched; jetty->fetched--) report_next(jetty);
+    struct entry done = junk_entry(jetty->state == JETTY_ERROR ? CR_FLUSH_DONE : CR_SUSPEND_DONE, jetty->head.id.id);
     done.completion.jetty = jetty;
     jfc_add(jetty->head.cfg.send.jfc, &done, true);
 }
@@ -91,16 +101,11 @@ void jetty_stop(struct jetty *jetty, uint32_t state) {
 int urma_modify_jetty(struct jetty *jetty, struct queue_attr *attributes) {
     if (!jetty || !attributes || !(attributes->mask & MODIFY_STATE)) return EINVAL;
     ENTER(jetty, JETTY);
-    if (attributes->state == JETTY_READY && jetty->state == JETTY_SUSPENDED && jetty->may_flush) {
-        jetty->freed = jetty->reported = jetty->posted;
-        jetty->state = JETTY_READY;
-        jetty->may_flush = false;
-        return 0;
-    }
-    if (attributes->state == JETTY_RESET) fail("resetting a jetty is not modelled");
-    if (attributes->state != JETTY_ERROR && (attributes->state != JETTY_SUSPENDED || jetty->state == JETTY_ERROR))
-        return FAIL;
-    jetty_stop(jetty, attributes->state);
+    uint32_t state = attributes->state;
+    if (state == jetty->state) return 0;
+    if (state == JETTY_RESET) fail("resetting a jetty is not modelled");
+    if (state != JETTY_ERROR && (state != JETTY_SUSPENDED || jetty->state != JETTY_READY)) return FAIL;
+    jetty_stop(jetty, state);
     return 0;
 }
 
@@ -141,6 +146,7 @@ int urma_delete_jetty(struct jetty *jetty) {
         broken("deleting a jetty blocks for ever while one of its events is unacknowledged");
     if (jetty->posted && (jetty->state != JETTY_ERROR || !(jetty->may_flush || jfc->failed)))
         broken("a used jetty must be put in error, and polled until FLUSH_ERR_DONE, before it is deleted");
+    if (jetty->stops_at) jetty_report_stop(jetty);
     withdraw(&jetty->door->serial);
     collect_arrivals(jfr);
     // As on udma, unpolled receives go too, and their buffers never come back to the caller.

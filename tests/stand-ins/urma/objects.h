@@ -29,7 +29,7 @@ struct device {
     struct device_head head;
     unsigned index;
     bool bonding;
-    _Atomic bool dead;
+    _Atomic bool dead, replugged;
     _Atomic uint32_t next_status; // An injected error, for the next request.
     _Atomic uint64_t requests;
 };
@@ -122,6 +122,8 @@ struct jetty {
     unsigned unacknowledged_async;
     uint32_t state;
     bool may_flush;
+    // While it is stopping: when that is reported, and how many requests complete first.
+    uint64_t stops_at, fetched;
     struct door *door;
     // Counts of requests: freed <= reported <= posted.
     uint64_t freed, reported, posted;
@@ -196,6 +198,7 @@ uint32_t settled_order(uint32_t mode, uint32_t order);
 uint64_t jetty_key(const struct object_id *id);
 bool uses_ctp(const struct jetty *jetty, const struct target *target);
 void jetty_stop(struct jetty *jetty, uint32_t state);
+void jetty_report_stop(struct jetty *jetty);
 
 // segments.c
 struct span local_span(struct context *context, const struct sge *sge);

@@ -70,6 +70,7 @@ static void report(struct jetty *jetty) {
 bool advance(struct context *context) {
     bool progressed = false;
     for (struct jetty *jetty = context->jetties; jetty && context->unfinished; jetty = jetty->next) {
+        if (jetty->stops_at && jetty->stops_at <= microseconds()) jetty_report_stop(jetty);
         if (jetty->state != JETTY_READY || jetty->reported == jetty->posted) continue;
         if (jetty->head.cfg.send.mode == MODE_RM && jetty->posted - jetty->reported > 1)
             progressed |= sweep(jetty, true);
