@@ -3,24 +3,42 @@ use crate::{Error, Result};
 
 /// All that is needed to connect to an endpoint.
 ///
-/// As bytes it is the format's version, the endpoint's random id, and for each backend its name
-/// and its own address, each after a byte that gives the length.
+/// As bytes it is the format's version, the endpoint's random id, and for each transport the names
+/// of its backend and its device and its own address, each after a byte that gives the length.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
     id: EndpointId,
     lanes: Box<[u8]>,
 }
 
+/// One of an endpoint's transports.
+#[derive(Clone, Copy)]
+pub(crate) struct LaneAddress<'a> {
+    pub(crate) backend: &'a [u8],
+    pub(crate) device: &'a [u8],
+    pub(crate) address: &'a [u8],
+}
+
+impl<'a> LaneAddress<'a> {
+    fn fields(self) -> [&'a [u8]; 3] {
+        [self.backend, self.device, self.address]
+    }
+}
+
 impl Address {
     pub(crate) fn new<'a>(
         id: EndpointId,
-        lanes: impl Iterator<Item = (&'a str, &'a [u8])>,
+        lanes: impl Iterator<Item = LaneAddress<'a>>,
     ) -> Result<Self> {
         let mut bytes = Vec::new();
-        for (name, address) in lanes {
-            for field in [name.as_bytes(), address] {
-                let too_long =
-                    |_| Error::Malformed(format!("backend {name}'s address is too long"));
+        for lane in lanes {
+            for field in lane.fields() {
+                let too_long = |_| {
+                    let name = String::from_utf8_lossy(lane.backend);
+                    Error::Malformed(format!(
+                        "backend {name} has a name or an address that is too long"
+                    ))
+                };
                 bytes.push(field.len().try_into().map_err(too_long)?);
                 bytes.extend_from_slice(field);
             }
@@ -49,7 +67,8 @@ impl Address {
         }
         let (id, lanes) = wire::split(rest).ok_or_else(malformed)?;
         let address = Self { id, lanes: lanes.into() };
-        let used: usize = address.lanes().map(|(name, lane)| 2 + name.len() + lane.len()).sum();
+        let used: usize =
+            address.lanes().flat_map(LaneAddress::fields).map(|field| 1 + field.len()).sum();
         if used == lanes.len() { Ok(address) } else { Err(malformed()) }
     }
 
@@ -57,8 +76,7 @@ impl Address {
         self.id
     }
 
-    /// The name and the address of each backend.
-    pub(crate) fn lanes(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+    pub(crate) fn lanes(&self) -> impl Iterator<Item = LaneAddress<'_>> {
         let mut rest = &self.lanes[..];
         let mut field = move || {
             let (&len, after) = rest.split_first()?;
@@ -66,7 +84,9 @@ impl Address {
             (field, rest) = after.split_at_checked(len.into())?;
             Some(field)
         };
-        std::iter::from_fn(move || Some((field()?, field()?)))
+        std::iter::from_fn(move || {
+            Some(LaneAddress { backend: field()?, device: field()?, address: field()? })
+        })
     }
 }
 
@@ -76,12 +96,18 @@ mod tests {
 
     #[test]
     fn an_address_survives_as_bytes_and_damage_is_refused() {
-        let address =
-            Address::new([9; 16], [("shm", &[1, 2][..]), ("tcp", &[3][..])].into_iter()).unwrap();
+        let lanes = [
+            LaneAddress { backend: b"shm", device: b"m", address: &[1, 2] },
+            LaneAddress { backend: b"tcp", device: b"lo", address: &[3] },
+        ];
+        let address = Address::new([9; 16], lanes.into_iter()).unwrap();
         let bytes = address.to_bytes();
-        assert_eq!(bytes, [&[1][..], &[9; 16], b"\x03shm\x02\x01\x02\x03tcp\x01\x03"].concat());
+        assert_eq!(
+            bytes,
+            [&[1][..], &[9; 16], b"\x03shm\x01m\x02\x01\x02\x03tcp\x02lo\x01\x03"].concat()
+        );
         assert_eq!(Address::from_bytes(&bytes).unwrap(), address);
-        let whole_lanes = [17, 24];
+        let whole_lanes = [17, 26];
         for len in (0..bytes.len()).filter(|len| !whole_lanes.contains(len)) {
             assert!(Address::from_bytes(&bytes[..len]).is_err(), "{len} bytes");
         }

@@ -5,6 +5,7 @@ use weftlink_transport::{
     Backend, Device, ErrorKind, Options, check_listed_devices, choose_devices,
 };
 
+use crate::endpoint::{Opened, RailSettings};
 use crate::{Endpoint, Error, Result};
 
 /// The backends that a process uses, and the secret that its peers must know.
@@ -49,12 +50,14 @@ impl Domain {
         Ok(known.iter().filter(|b| names.clone().any(|name| is(b, name))).cloned().collect())
     }
 
-    /// Opens an endpoint on its backends.
+    /// Opens an endpoint on the devices of its backends.
     ///
     /// # Errors
     /// [`Error::BackendUnavailable`] for a backend that was named or has a malformed setting, or if
     /// none works. [`Error::System`] if `WEFTLINK_DEVICES` lists only devices that do not exist.
+    /// [`Error::Setting`].
     pub fn open(&self, options: &Options) -> Result<Endpoint> {
+        let rail_settings = RailSettings::read(&options.settings)?;
         let (mut transports, mut devices, mut left_out) = (Vec::new(), Vec::new(), None);
         let is_wanted = |backend: &&Arc<dyn Backend>| backend.is_wanted_by_default(options);
         // With nothing else to use, a slow start is better than none.
@@ -63,10 +66,10 @@ impl Domain {
             let name = backend.name().to_owned();
             let opened = backend.devices(options).and_then(|found| {
                 devices.extend_from_slice(&found);
-                backend.open(&choose_devices(found, &options.settings)?[0], options)
+                open_rails(&**backend, choose_devices(found, &options.settings)?, options)
             });
             match opened {
-                Ok(transport) => transports.push((name, transport)),
+                Ok(rails) => transports.push((name, rails)),
                 Err(cause) if self.chosen_by_name || cause.kind() == ErrorKind::Invalid => {
                     return Err(Error::BackendUnavailable { name, cause });
                 }
@@ -85,8 +88,30 @@ impl Domain {
             devices.extend(others.flat_map(|backend| backend.devices(options).unwrap_or_default()));
             check(&devices)?;
         }
-        Endpoint::new(transports, self.secret.clone())
+        Endpoint::new(transports, self.secret.clone(), rail_settings)
     }
+}
+
+/// Opens a transport on each device that allows it, and fails if none does.
+fn open_rails(
+    backend: &dyn Backend,
+    devices: Vec<Device>,
+    options: &Options,
+) -> weftlink_transport::Result<Opened> {
+    let (mut opened, mut failures) = (Vec::new(), Vec::new());
+    for device in devices {
+        match backend.open(&device, options) {
+            Ok(transport) => opened.push((device.name, transport)),
+            Err(cause) => failures.push((device.name, cause)),
+        }
+    }
+    if opened.is_empty() {
+        return Err(failures.swap_remove(0).1);
+    }
+    for (device, cause) in failures {
+        log::warn!("{device} is left out: {cause}");
+    }
+    Ok(opened)
 }
 
 #[cfg(test)]

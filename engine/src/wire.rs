@@ -12,14 +12,16 @@ pub(crate) const VERSION: u8 = 1;
 pub(crate) mod kind {
     /// A whole message: its envelope; its bytes.
     pub(crate) const EAGER: u8 = 1;
-    /// Announces a longer one: its envelope; an [`Offer`](super::Offer), then a key to read it with.
+    /// Announces a longer one: its envelope; an [`Offer`](super::Offer), then a grant to read it
+    /// with, if any. A grant is the name of a link, and a key for that link.
     pub(crate) const OFFER: u8 = 2;
-    /// The next bytes of the last offer's eager part: the sender's op; the bytes.
+    /// The next bytes of the last offer's eager part: the sender's op, their offset; the bytes.
     pub(crate) const MORE: u8 = 3;
-    /// Asks for the rest: the sender's op, the receiver's; nothing, or an
-    /// [`Invitation`](super::Invitation) and a key to write with.
+    /// Asks for more: the sender's op, the receiver's, and in `context` the number of a part or 0;
+    /// nothing for all the rest, or a [`Span`](super::Span) and a grant to write it with, if any.
     pub(crate) const ACCEPT: u8 = 4;
-    /// The next bytes that were asked for: the receiver's op; the bytes.
+    /// Bytes that were asked for: the receiver's op, their offset, and in `context` their part;
+    /// the bytes.
     pub(crate) const DATA: u8 = 5;
     /// The receiver needs no more: the sender's op, a [`verdict`](super::verdict).
     pub(crate) const DONE: u8 = 6;
@@ -31,6 +33,11 @@ pub(crate) mod kind {
     pub(crate) const ABORT: u8 = 9;
     /// The sender has finished, and says no more.
     pub(crate) const GOODBYE: u8 = 10;
+    /// The sender has closed the link of a rail: the link's name; why, as text.
+    pub(crate) const RAIL_DOWN: u8 = 11;
+    /// On rails, and outside their sequence: the number of the next message that the sender
+    /// expects, a [`beat`](super::beat).
+    pub(crate) const BEAT: u8 = 12;
 
     /// Bytes for a window: its id, the offset; the bytes.
     pub(crate) const PUT: u8 = 16;
@@ -40,14 +47,27 @@ pub(crate) mod kind {
     /// a key, if one was asked for.
     pub(crate) const REPLY: u8 = 18;
 
-    /// Opens a link, with the version in `context`: a [`Hello`](super::Hello).
+    /// Opens a link: a [`Hello`](super::Hello). Every greeting has the version in `context`, and
+    /// the speed of the sender's device, as an `f64` of bytes per nanosecond, in `stamp`.
     pub(crate) const HELLO: u8 = 32;
     /// Answers it: the acceptor's nonce, then its MAC.
     pub(crate) const CHALLENGE: u8 = 33;
     /// The connector's MAC.
     pub(crate) const PROOF: u8 = 34;
-    /// The endpoint with the lower id chooses this link.
+    /// The endpoint with the lower id chooses this link: a [`Selection`](super::Selection).
     pub(crate) const SELECT: u8 = 35;
+    /// The sender has finished, and never used this link.
+    pub(crate) const FAREWELL: u8 = 36;
+}
+
+/// Kinds of `BEAT`. Each does the work of those before it.
+pub(crate) mod beat {
+    /// It comes on this rail only.
+    pub(crate) const ALONE: u64 = 0;
+    /// It comes on every rail.
+    pub(crate) const ANSWER: u64 = 1;
+    /// It comes on every rail, and asks for an answer.
+    pub(crate) const QUESTION: u64 = 2;
 }
 
 pub(crate) mod verdict {
@@ -64,7 +84,8 @@ pub(crate) struct Header {
     pub(crate) kind: u8,
     /// Units of credit that go back to the receiver of this message.
     pub(crate) credit: u16,
-    /// Counts the messages of one direction of a link, from 0.
+    /// Counts the messages of one direction of a link from 0, or after their handshakes those of
+    /// all rails together.
     pub(crate) sequence: u32,
     pub(crate) tag: u64,
     pub(crate) stamp: u64,
@@ -90,6 +111,12 @@ impl Header {
             u64::from(self.kind) | u64::from(self.credit) << 16 | u64::from(self.sequence) << 32;
         copy::set_header_words(raw, ([first, self.tag, self.stamp], self.context));
     }
+
+    pub(crate) fn to_raw(self) -> RawHeader {
+        let mut raw = RawHeader::default();
+        self.write(&mut raw);
+        raw
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -103,10 +130,9 @@ pub(crate) struct Offer {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Invitation {
-    /// The length of each write but the last. The receiver counts their notifications.
-    pub(crate) piece: u32,
-    pub(crate) notification: u32,
+pub(crate) struct Span {
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -150,7 +176,47 @@ pub(crate) struct Hello {
     pub(crate) connector: EndpointId,
     pub(crate) acceptor: EndpointId,
     pub(crate) nonce: Nonce,
+    pub(crate) place: Place,
 }
+
+impl Hello {
+    /// What both ends call the link, if it is a rail's.
+    pub(crate) fn link_name(&self) -> u64 {
+        bytemuck::pod_read_unaligned(&self.nonce[..8])
+    }
+}
+
+/// Which rail a link is for, and how many its two ends have.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Place([u8; 2]);
+
+impl Place {
+    pub(crate) fn new(rail: usize, rails: usize) -> Self {
+        Self([rail as u8, rails as u8])
+    }
+
+    pub(crate) fn rail(self) -> usize {
+        self.0[0].into()
+    }
+
+    pub(crate) fn rails(self) -> usize {
+        self.0[1].into()
+    }
+}
+
+/// Keeps a link out of a session that one end has forgotten.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Selection {
+    /// The name of the first link that was selected.
+    pub(crate) session: u64,
+    /// 1 if the other end has used a link of the session.
+    pub(crate) is_established: u64,
+}
+
+/// A short one is not allocated.
+pub(crate) type Payload = smallvec::SmallVec<[u8; 32]>;
 
 /// Splits a payload into its leading `T` and the rest.
 pub(crate) fn split<T: Pod>(payload: &[u8]) -> Option<(T, &[u8])> {
@@ -159,8 +225,8 @@ pub(crate) fn split<T: Pod>(payload: &[u8]) -> Option<(T, &[u8])> {
 }
 
 /// A payload of `head` and then `rest`.
-pub(crate) fn join<T: Pod>(head: &T, rest: &[u8]) -> smallvec::SmallVec<[u8; 32]> {
-    let mut payload = smallvec::SmallVec::from_slice(bytemuck::bytes_of(head));
+pub(crate) fn join<T: Pod>(head: &T, rest: &[u8]) -> Payload {
+    let mut payload = Payload::from_slice(bytemuck::bytes_of(head));
     payload.extend_from_slice(rest);
     payload
 }
@@ -179,8 +245,7 @@ mod tests {
         assert_eq!((VERSION, raw), (1, expected));
         let Header { kind, credit, sequence, tag, stamp, context } = Header::read(&raw);
         assert_eq!((kind, credit, sequence, tag, stamp, context), (1, 0x302, 4, 5, 6, 7));
-        let sizes =
-            [size_of::<Offer>(), size_of::<Invitation>(), size_of::<Abort>(), size_of::<Query>()];
-        assert_eq!((sizes, size_of::<Hello>()), ([24, 8, 16, 32], 48));
+        let sizes = [size_of::<Offer>(), size_of::<Span>(), size_of::<Abort>(), size_of::<Query>()];
+        assert_eq!((sizes, size_of::<Hello>(), size_of::<Selection>()), ([24, 16, 16, 32], 50, 16));
     }
 }

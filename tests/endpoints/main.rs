@@ -8,6 +8,7 @@ mod common;
 mod connections;
 mod fabric;
 mod node;
+mod rails;
 mod rogue;
 mod traffic;
 mod withdrawals;

@@ -3,6 +3,7 @@
 //! Each buffer is overwritten as soon as its operation has ended, so a late read gives a receiver
 //! wrong data, and a late write shows when the node is dropped.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weftlink_bootstrap::Secret;
@@ -10,11 +11,14 @@ use weftlink_engine::{
     Address, Domain, Endpoint, Envelope, Outcome, PeerId, PeerName, Result, Selector,
     SharedEndpoint, Sink, Ticket,
 };
+use weftlink_transport::{Backend, Options};
 
 use crate::buffer::{Buffer, noise};
 use crate::fabric::{Fabric, options};
 
 pub(crate) const SECRET: &str = "the secret of these tests";
+/// A node with this setting can make blocking calls.
+pub(crate) const WAITS: &str = "WEFTLINK_TEST_WAITS";
 /// The context of [`assert_can_send`], which no test uses otherwise.
 const CHECK_CONTEXT: u32 = 999;
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -42,11 +46,21 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn new(fabric: Fabric, secret: &str) -> Self {
-        let domain = Domain::new(&[fabric.backend()], None, Secret::new(secret).unwrap()).unwrap();
-        let mut endpoint = domain.open(&options()).unwrap();
-        endpoint.config_mut().receiver_pulls = fabric.pulls;
-        // Nobody drives its peers while it closes, so it must not wait for them.
-        let endpoint = SharedEndpoint::new(endpoint, Duration::ZERO);
+        Self::on(fabric.backend(), &options(), fabric.pulls, secret)
+    }
+
+    pub(crate) fn on(
+        backend: Arc<dyn Backend>,
+        options: &Options,
+        pulls: bool,
+        secret: &str,
+    ) -> Self {
+        let domain = Domain::new(&[backend], None, Secret::new(secret).unwrap()).unwrap();
+        let mut endpoint = domain.open(options).unwrap();
+        endpoint.config_mut().receiver_pulls = pulls;
+        // Nobody drives its peers while it closes, so it does not wait for them unless it is told to.
+        let waits = options.settings.text(WAITS).unwrap().is_some();
+        let endpoint = SharedEndpoint::new(endpoint, if waits { PATIENCE } else { Duration::ZERO });
         Self { endpoint, peers: Vec::new(), checks_contents: true, lent: Vec::new() }
     }
 
@@ -152,7 +166,11 @@ impl Drop for Node {
 
 /// Nodes that all know each other, and have not connected.
 pub(crate) fn job<const N: usize>(fabric: Fabric) -> [Node; N] {
-    let mut nodes = std::array::from_fn(|_| Node::new(fabric, SECRET));
+    introduce(std::array::from_fn(|_| Node::new(fabric, SECRET)))
+}
+
+/// Makes a [`job`] of these nodes.
+pub(crate) fn introduce<const N: usize>(mut nodes: [Node; N]) -> [Node; N] {
     for index in 0..N {
         let add = |rank| nodes[index].add(&nodes[rank], Some(PeerName::Rank(rank)));
         nodes[index].peers = (0..N).map(add).collect();

@@ -63,7 +63,7 @@ impl Model {
     }
 }
 
-struct Traffic {
+pub(crate) struct Traffic {
     nodes: [Node; RANKS],
     models: [Model; RANKS],
     last_stamp: u64,
@@ -75,6 +75,10 @@ fn random_len(random: &mut Rng) -> usize {
 }
 
 impl Traffic {
+    pub(crate) fn new(nodes: [Node; RANKS]) -> Self {
+        Self { nodes, models: Default::default(), last_stamp: 0 }
+    }
+
     fn send(&mut self, random: &mut Rng) {
         let (from, to, len) = (random.usize(..RANKS), random.usize(..RANKS), random_len(random));
         self.last_stamp += 1;
@@ -105,7 +109,7 @@ impl Traffic {
         self.models[rank].settle();
     }
 
-    fn random_step(&mut self, random: &mut Rng) {
+    pub(crate) fn random_step(&mut self, random: &mut Rng) {
         let rank = random.usize(..RANKS);
         match random.u8(..4) {
             0 => self.send(random),
@@ -120,7 +124,7 @@ impl Traffic {
         }
     }
 
-    fn finish_and_compare(&mut self) {
+    pub(crate) fn finish_and_compare(&mut self) {
         for rank in 0..RANKS {
             while let Some(&Message { from, envelope, len, .. }) = self.models[rank].waiting.last()
             {
@@ -163,8 +167,7 @@ impl Traffic {
 fn messages_are_matched_as_the_model_says() {
     Fabric::for_each(|fabric, random| {
         for _ in 0..how_many(1, 6) {
-            let mut traffic =
-                Traffic { nodes: job(fabric), models: Default::default(), last_stamp: 0 };
+            let mut traffic = Traffic::new(job(fabric));
             (0..scaled(300, 100)).for_each(|_| traffic.random_step(random));
             traffic.finish_and_compare();
         }

@@ -18,7 +18,7 @@ pub(super) struct AbortedContext {
 }
 
 impl AbortedContext {
-    fn message(&self) -> (Header, smallvec::SmallVec<[u8; 32]>) {
+    fn message(&self) -> (Header, wire::Payload) {
         let (cause, culprit, text) = match &self.error {
             Error::PeerLost { peer, cause } => (Abort::PEER_LOST, Some(*peer), cause.clone()),
             Error::Abandoned { peer, cause } => (Abort::ABANDONED, Some(*peer), cause.clone()),
@@ -44,7 +44,7 @@ impl Endpoint {
     pub fn force_end(&mut self, ticket: Ticket) {
         self.withdraw(ticket);
         let Some(op) = self.core.ops.table.get_mut(ticket.id()) else { return };
-        let (peer, in_use) = (op.peer, op.holds > 0 && op.direct().is_some());
+        let (peer, in_use) = (op.peer, op.is_transferring());
         if let Some(mut extra) = op.extra.take() {
             self.revoke(peer, &mut extra);
             self.core.ops.table[ticket.id()].extra = Some(extra);

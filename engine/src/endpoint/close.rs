@@ -1,9 +1,11 @@
 //! Leaving without losing what was sent. It is not collective, and waits for a peer only as long
 //! as that peer has something of ours to receive.
 
+use std::time::{Duration, Instant};
+
 use super::lane::LOOPBACK;
 use super::op::Role;
-use super::peer::State;
+use super::peer::{Peer, State};
 use super::{Core, Endpoint, Fault, PeerId};
 use crate::Error;
 use crate::wire::{Header, kind, verdict};
@@ -26,10 +28,25 @@ impl Endpoint {
         if self.core.ops.table.iter().any(|(_, op)| !op.is_complete()) {
             return false;
         }
+        let mut drained = self.say_goodbye();
+        if drained && !self.core.railed.is_empty() {
+            // A rail that has failed counts as drained, until a poll says that it has.
+            self.maintain_after(Instant::now(), Duration::ZERO);
+            self.catch_up();
+            drained = self.say_goodbye();
+        }
+        if drained {
+            self.say_farewell();
+        }
+        drained
+    }
+
+    /// Returns whether all that was said will arrive.
+    fn say_goodbye(&mut self) -> bool {
         let mut drained = true;
         for id in self.core.peers.keys().collect::<Vec<_>>() {
             let peer = &mut self.core.peers[id];
-            if peer.state != State::Ready || peer.lane == LOOPBACK {
+            if peer.state != State::Ready || peer.lane == LOOPBACK || peer.is_unconfirmed() {
                 continue;
             }
             if !std::mem::replace(&mut peer.told_goodbye, true) {
@@ -37,13 +54,36 @@ impl Endpoint {
                 self.pump_now(id, false);
             }
             let peer = &self.core.peers[id];
-            drained &= peer.state != State::Ready
-                || peer.urgent.is_empty() && self.lanes[peer.lane].transport.is_drained(peer.link);
-        }
-        if drained {
-            self.say_goodbye_to_handshakes();
+            let mut has_arrived = || match &peer.rails {
+                Some(rails) => rails.is_drained(&mut self.lanes),
+                None => {
+                    peer.paths().all(|path| self.lanes[path.lane].transport.is_drained(path.link))
+                }
+            };
+            drained &= peer.state != State::Ready || peer.urgent.is_empty() && has_arrived();
         }
         drained
+    }
+
+    /// The other end may already count a link as connected, and would take its end for a crash.
+    fn say_farewell(&mut self) {
+        let unconfirmed = self.core.peers.values().filter(|peer| peer.is_unconfirmed());
+        for (lane, link, sequence) in
+            unconfirmed.flat_map(|peer| &peer.rails).flat_map(|rails| rails.unconfirmed())
+        {
+            let farewell = Header { sequence, ..Header::new(kind::FAREWELL, 0, 0) };
+            // If it cannot go, the link's end has to do.
+            let _ =
+                self.lanes[lane].transport.send(link, &farewell.to_raw(), &[], Default::default());
+        }
+        self.say_farewell_to_handshakes();
+    }
+}
+
+impl Peer {
+    /// Whether it has yet to use any of its rails, which it does only when it polls.
+    fn is_unconfirmed(&self) -> bool {
+        self.rails.as_ref().is_some_and(|rails| !rails.is_established)
     }
 }
 
@@ -65,7 +105,8 @@ impl Core {
     pub(super) fn on_goodbye(&mut self, from: PeerId) -> Result<(), Fault> {
         let peer = &mut self.peers[from];
         peer.has_left = true;
-        // A goodbye can overtake the notification of a write. The link's end cannot.
-        if peer.invitations.is_empty() { Err(Fault::Left) } else { Ok(()) }
+        // A goodbye can overtake the notification of a write. The link's end cannot. On rails, the
+        // sender has waited to hear that its writes arrived.
+        if peer.invitations.is_empty() || peer.rails.is_some() { Err(Fault::Left) } else { Ok(()) }
     }
 }

@@ -1,9 +1,7 @@
-//! Turns a link into a peer's link.
+//! Authenticates a link.
 //!
 //! Each end proves that it knows the secret, by a MAC over both ids and both nonces:
-//! `HELLO`, `CHALLENGE`, `PROOF`. Two endpoints may connect to each other at the same time, so the
-//! one with the lower id then `SELECT`s the first link that was proved, and the other closes the
-//! rest. Nothing else is sent before that.
+//! `HELLO`, `CHALLENGE`, `PROOF`. Nothing else is sent before the link has been selected.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -13,8 +11,9 @@ use weftlink_transport::{LinkId, Post, SendOptions};
 
 use super::lane::LinkUser;
 use super::peer::State;
+use super::rails::MAX_RAILS;
 use super::{Endpoint, Fault, PeerId};
-use crate::wire::{self, EndpointId, Header, Hello, Nonce, kind};
+use crate::wire::{self, EndpointId, Header, Hello, Nonce, Place, kind};
 
 /// A connector answers only when it polls, and may compute for a long time first. So a link that
 /// has proved nothing is dropped only when it is this old and many others wait too.
@@ -24,11 +23,16 @@ const MAX_PATIENT_STRANGERS: usize = 256;
 pub(super) struct Handshake {
     /// The peer that this endpoint is connecting to, or `None` if it accepted the link.
     connecting_to: Option<PeerId>,
-    hello: Option<Hello>,
+    pub(super) hello: Option<Hello>,
     acceptor_nonce: Nonce,
-    proved: bool,
-    outbox: VecDeque<(u8, Vec<u8>)>,
-    next_sequence: u32,
+    pub(super) proved: bool,
+    pub(super) is_selected: bool,
+    /// What the other end says of its device, in bytes per nanosecond.
+    pub(super) their_speed: f64,
+    pub(super) outbox: VecDeque<(u8, Vec<u8>)>,
+    pub(super) next_sequence: u32,
+    /// How often its peer has answered on other rails meanwhile.
+    age: u32,
     started: Instant,
 }
 
@@ -39,6 +43,9 @@ impl Handshake {
             hello: None,
             acceptor_nonce: Nonce::default(),
             proved: false,
+            is_selected: false,
+            their_speed: 0.0,
+            age: 0,
             outbox: VecDeque::new(),
             next_sequence: 0,
             started: Instant::now(),
@@ -46,7 +53,7 @@ impl Handshake {
     }
 
     /// Who the other end is, or says it is.
-    fn other_end(&self) -> Option<EndpointId> {
+    pub(super) fn other_end(&self) -> Option<EndpointId> {
         self.hello.map(
             |hello| if self.connecting_to.is_some() { hello.acceptor } else { hello.connector },
         )
@@ -61,7 +68,7 @@ const ACCEPTOR: &str = "weftlink link 1 acceptor";
 const CONNECTOR: &str = "weftlink link 1 connector";
 
 impl Endpoint {
-    fn handshake(&mut self, lane: usize, link: LinkId) -> Option<&mut Handshake> {
+    pub(super) fn handshake(&mut self, lane: usize, link: LinkId) -> Option<&mut Handshake> {
         match &mut self.lanes[lane].links[link.0 as usize].user {
             LinkUser::Handshake(handshake) => Some(handshake),
             _ => None,
@@ -74,11 +81,11 @@ impl Endpoint {
         self.choose_lanes_to_poll();
     }
 
-    pub(super) fn say_hello(&mut self, peer: PeerId, lane: usize, link: LinkId) {
+    pub(super) fn say_hello(&mut self, peer: PeerId, (lane, link): (usize, LinkId), place: Place) {
         let mut handshake = Handshake::new(Some(peer));
         let nonce = weftlink_bootstrap::random_bytes();
         let (connector, acceptor) = (self.address.id(), self.core.peers[peer].id);
-        let hello = Hello { connector, acceptor, nonce: nonce.clone().unwrap_or_default() };
+        let hello = Hello { connector, acceptor, nonce: nonce.clone().unwrap_or_default(), place };
         handshake.hello = Some(hello);
         handshake.outbox.push_back((kind::HELLO, bytemuck::bytes_of(&hello).to_vec()));
         self.start_handshake(lane, link, handshake);
@@ -103,10 +110,13 @@ impl Endpoint {
         let (our_id, secret) = (self.address.id(), self.secret.clone());
         let handshake = self.handshake(lane, link).ok_or(UNEXPECTED)?;
         let we_connected = handshake.connecting_to.is_some();
+        handshake.their_speed = f64::from_bits(header.stamp);
         match (header.kind, handshake.hello, handshake.proved) {
             (kind::HELLO, None, _) if header.context == wire::VERSION.into() => {
                 let (hello, _) = wire::split::<Hello>(payload).ok_or(UNEXPECTED)?;
-                if hello.acceptor != our_id || hello.connector == our_id {
+                let is_placed =
+                    hello.place.rail() < hello.place.rails() && hello.place.rails() <= MAX_RAILS;
+                if hello.acceptor != our_id || hello.connector == our_id || !is_placed {
                     return Err(UNEXPECTED);
                 }
                 handshake.hello = Some(hello);
@@ -133,52 +143,23 @@ impl Endpoint {
                 }
             }
             (kind::SELECT, _, true) if handshake.other_end() < Some(our_id) => {
-                return self.adopt(lane, link);
+                return self.adopt(lane, link, wire::split(payload).ok_or(UNEXPECTED)?.0);
             }
-            (kind::GOODBYE, ..) => return Err(Fault::Left),
+            (kind::FAREWELL, ..) => return Err(Fault::Left),
             _ => return Err(UNEXPECTED),
         }
 
         handshake.proved = true;
-        let other_end = handshake.other_end().ok_or(UNEXPECTED)?;
+        let (other_end, hello) = handshake.other_end().zip(handshake.hello).ok_or(UNEXPECTED)?;
         let state = self.core.peer_ids.get(&other_end).map(|&peer| self.core.peers[peer].state);
-        // A spare link that was still unheard of when the other end selected is ours to close too.
-        if state == Some(State::Ready) && other_end < our_id {
-            return Err(Fault::Protocol("it already has a link"));
-        }
         if state == Some(State::Gone) {
             return Err(Fault::Protocol("it was given up for lost"));
         }
-        let proved_links = self.handshakes_with(other_end, |handshake| handshake.proved).len();
-        if our_id < other_end && proved_links == 1 && state != Some(State::Ready) {
-            self.handshake(lane, link)
-                .ok_or(UNEXPECTED)?
-                .outbox
-                .push_back((kind::SELECT, Vec::new()));
+        // A spare link that was still unheard of when the other end selected is ours to close too.
+        if other_end < our_id && !self.could_adopt(other_end, lane, hello.place) {
+            return Err(Fault::Protocol("it already has a link"));
         }
-        Ok(())
-    }
-
-    /// Gives a selected link to its peer.
-    fn adopt(&mut self, lane: usize, link: LinkId) -> Result<(), Fault> {
-        const TAKEN: Fault = Fault::Protocol("it selected a second link");
-        let handshake = self.handshake(lane, link).ok_or(TAKEN)?;
-        let (other_end, next_sequence) =
-            (handshake.other_end().ok_or(TAKEN)?, handshake.next_sequence);
-        let (peer, is_new) = self.core.find_or_add(other_end);
-        if matches!(self.core.peers[peer].state, State::Ready | State::Gone) {
-            return Err(TAKEN);
-        }
-        self.lanes[lane].links[link.0 as usize].user = LinkUser::Peer(peer);
-        self.greetings.retain(|&greeting| greeting != (lane, link));
-        self.core.make_ready(peer, lane, link, next_sequence);
-        if is_new {
-            self.core.newcomers.push_back(peer);
-        }
-        // If the selector closed the spare link, the other end might see that before the choice.
-        if other_end < self.address.id() {
-            self.end_handshakes_with(other_end);
-        }
+        self.select_links(other_end);
         Ok(())
     }
 
@@ -187,85 +168,110 @@ impl Endpoint {
         let mut sent = false;
         for index in (0..self.greetings.len()).rev() {
             let Some(&(lane, link)) = self.greetings.get(index) else { continue };
-            while let Some(kind) = self.send_greeting(lane, link) {
+            while self.send_greeting(lane, link).is_some() {
                 sent = true;
-                if kind == kind::SELECT && self.adopt(lane, link).is_err() {
-                    self.end_handshake(lane, link, "it already has a link");
-                }
             }
         }
         sent
     }
 
-    fn send_greeting(&mut self, lane: usize, link: LinkId) -> Option<u8> {
-        let lane = &mut self.lanes[lane];
-        let LinkUser::Handshake(handshake) = &mut lane.links[link.0 as usize].user else {
-            return None;
-        };
-        let &(kind, ref payload) = handshake.outbox.front()?;
+    fn send_greeting(&mut self, lane: usize, link: LinkId) -> Option<()> {
+        let handshake = self.handshake(lane, link)?;
+        let (kind, mut payload) = handshake.outbox.front()?.clone();
         let (sequence, context) = (handshake.next_sequence, wire::VERSION.into());
-        let mut header = weftlink_transport::Header::default();
-        Header { kind, sequence, context, ..Header::default() }.write(&mut header);
+        let selected = handshake.other_end().zip(handshake.hello).filter(|_| kind == kind::SELECT);
+        let selection =
+            selected.map(|(other_end, hello)| self.selection(other_end, hello.link_name()));
+        payload.extend(selection.iter().flat_map(bytemuck::bytes_of));
+        let stamp = self.lanes[lane].attributes.message_cost.bytes_per_ns.to_bits();
+        let header = Header { kind, sequence, stamp, context, ..Header::default() }.to_raw();
         // After an error the link's end is reported by a poll.
-        let post = lane.transport.send(link, &header, payload, SendOptions::default());
-        if matches!(post, Ok(Post::Busy) | Err(_)) {
-            return None;
-        }
+        let post = self.lanes[lane].transport.send(link, &header, &payload, SendOptions::default());
+        post.ok().filter(|&post| post != Post::Busy).map(drop)?;
+        self.lanes[lane].warm();
+        let handshake = self.handshake(lane, link)?;
         handshake.next_sequence += 1;
         handshake.outbox.pop_front();
-        lane.warm();
-        Some(kind)
+        if selection.is_some_and(|selection| self.adopt(lane, link, selection).is_err()) {
+            self.end_handshake(lane, link, "it already has a link");
+        }
+        Some(())
     }
 
-    /// The other end may already count a link as connected, and would take its end for a crash.
-    pub(super) fn say_goodbye_to_handshakes(&mut self) {
-        self.send_greetings();
+    pub(super) fn say_farewell_to_handshakes(&mut self) {
         for (lane, link) in self.greetings.clone() {
             if let Some(handshake) = self.handshake(lane, link) {
                 handshake.outbox.retain(|(kind, _)| *kind != kind::SELECT);
-                handshake.outbox.push_back((kind::GOODBYE, Vec::new()));
+                handshake.outbox.push_back((kind::FAREWELL, Vec::new()));
             }
         }
         self.send_greetings();
     }
 
-    fn handshakes_with(
-        &mut self,
+    pub(super) fn handshakes_with(
+        &self,
         other_end: EndpointId,
         wanted: impl Fn(&Handshake) -> bool,
-    ) -> Vec<(usize, LinkId)> {
-        let mut links = self.greetings.clone();
-        links.retain(|&(lane, link)| {
-            self.handshake(lane, link)
-                .is_some_and(|h| h.other_end() == Some(other_end) && wanted(h))
-        });
-        links
+    ) -> Vec<(usize, LinkId, Place)> {
+        let find =
+            |&(lane, link): &(usize, LinkId)| match &self.lanes[lane].links[link.0 as usize].user {
+                LinkUser::Handshake(it) if it.other_end() == Some(other_end) && wanted(it) => {
+                    Some((lane, link, it.hello?.place))
+                }
+                _ => None,
+            };
+        self.greetings.iter().filter_map(find).collect()
     }
 
-    /// Whether the other end could be using a link already. It cannot before we have spoken on it.
-    pub(super) fn may_have_selected(&mut self, other_end: EndpointId) -> bool {
-        !self.handshakes_with(other_end, |handshake| handshake.next_sequence > 0).is_empty()
+    /// Whether a link is being made by this end, or could already be in use at the other. It
+    /// cannot be before we have spoken on it.
+    pub(super) fn may_yet_connect(&self, other_end: EndpointId) -> bool {
+        let may_serve = |it: &Handshake| it.connecting_to.is_some() || it.next_sequence > 0;
+        !self.handshakes_with(other_end, may_serve).is_empty()
+    }
+
+    /// Whether a link for this rail is being made, by this end or by one that knows the secret.
+    pub(super) fn is_greeting_on(&self, other_end: EndpointId, rail: usize) -> bool {
+        let links = self.handshakes_with(other_end, |it| it.connecting_to.is_some() || it.proved);
+        links.iter().any(|(.., place)| place.rail() == rail)
+    }
+
+    /// Gives up the handshakes with a peer that have been aged more than `limit` times.
+    pub(super) fn age_handshakes(&mut self, other_end: EndpointId, limit: u32) {
+        for (lane, link, _) in self.handshakes_with(other_end, |_| true) {
+            let Some(handshake) = self.handshake(lane, link) else { continue };
+            handshake.age += 1;
+            if handshake.age > limit {
+                self.end_handshake(lane, link, "nothing answers there");
+            }
+        }
     }
 
     pub(super) fn end_handshakes_with(&mut self, other_end: EndpointId) {
-        for (lane, link) in self.handshakes_with(other_end, |_| true) {
+        for (lane, link, _) in self.handshakes_with(other_end, |_| true) {
             self.close_greeting(lane, link);
         }
     }
 
-    fn close_greeting(&mut self, lane: usize, link: LinkId) -> LinkUser {
+    pub(super) fn close_greeting(&mut self, lane: usize, link: LinkId) -> LinkUser {
         self.greetings.retain(|&greeting| greeting != (lane, link));
         self.lanes[lane].close_link(link)
     }
 
     /// Closes a link whose handshake failed. Its peer is lost if no other link can still serve.
     pub(super) fn end_handshake(&mut self, lane: usize, link: LinkId, cause: impl Display) {
-        if let LinkUser::Handshake(handshake) = self.close_greeting(lane, link)
-            && let Some(other_end) = handshake.other_end()
-            && let Some(&peer) = self.core.peer_ids.get(&other_end)
-            && self.core.peers[peer].state == State::Connecting
-            && !self.may_have_selected(other_end)
-        {
+        let LinkUser::Handshake(handshake) = self.close_greeting(lane, link) else { return };
+        let Some((other_end, hello)) = handshake.other_end().zip(handshake.hello) else { return };
+        if handshake.is_selected {
+            self.select_links(other_end);
+        }
+        let Some(&peer) = self.core.peer_ids.get(&other_end) else { return };
+        if self.core.peers[peer].state != State::Connecting {
+            if handshake.connecting_to.is_some() {
+                self.core.note_failed_dial(peer, (hello.place.rail(), lane), &cause);
+            }
+            self.lose_if_no_rail_is_left(peer);
+        } else if !self.may_yet_connect(other_end) {
             self.lose_peer(peer, self.core.peers[peer].lost(cause), false);
         }
     }

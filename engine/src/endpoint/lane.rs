@@ -1,12 +1,13 @@
 //! A lane is one transport, with what the engine knows of its links.
 
 use weftlink_transport::{
-    Access, Attributes, Capabilities, Key, LinkId, Local, Memory, MemoryKind, RegionId, Transport,
+    Access, Attributes, Capabilities, Key, LinkId, Memory, MemoryKind, RegionId, Transport,
 };
 
 use super::PeerId;
 use super::handshake::Handshake;
 use super::loopback::Loopback;
+use super::pinning::{Pin, Pins};
 use super::reorder::Reorder;
 
 /// The lane on which an endpoint talks to itself.
@@ -28,7 +29,8 @@ pub(super) struct Lane {
     /// How much of a message is sent without asking the receiver.
     pub(super) eager_limit: usize,
     pub(super) open_links: usize,
-    pub(super) name: String,
+    pub(super) backend: String,
+    pub(super) pins: Pins,
 }
 
 #[derive(Default)]
@@ -42,11 +44,14 @@ pub(super) enum LinkUser {
     #[default]
     Nobody,
     Handshake(Box<Handshake>),
+    /// The only link of a peer.
     Peer(PeerId),
+    /// The link of one of a peer's rails.
+    Rail(PeerId, u8),
 }
 
 impl Lane {
-    pub(super) fn new(name: String, transport: Box<dyn Transport>) -> Self {
+    pub(super) fn new(backend: String, transport: Box<dyn Transport>, max_payload: usize) -> Self {
         let attributes = transport.attributes().clone();
         // Enough to keep the fabric busy for the few crossings that asking the receiver takes.
         let cost = attributes.message_cost;
@@ -56,16 +61,19 @@ impl Lane {
             warmth: 0,
             cooling: 1,
             links: Vec::new(),
-            fragment: attributes.max_payload / 64 * 64,
+            fragment: max_payload / 64 * 64,
             eager_limit: in_flight.clamp(128 << 10, 256 << 10).next_power_of_two(),
             attributes,
             open_links: 0,
-            name,
+            backend,
+            pins: Pins::new(),
         }
     }
 
     pub(super) fn loopback() -> Self {
-        Self::new("self".to_owned(), Box::new(Loopback::new()))
+        let transport = Box::new(Loopback::new());
+        let max_payload = transport.attributes().max_payload;
+        Self::new("self".to_owned(), transport, max_payload)
     }
 
     #[inline(always)]
@@ -108,23 +116,44 @@ impl Lane {
         self.attributes.one_sided_cost.time_ns(len) < self.attributes.message_cost.time_ns(len)
     }
 
-    /// Lets the peer of `link` use some memory. If that fails, messages carry the bytes instead.
+    pub(super) fn can_expose(&self, kind: &MemoryKind<'_>, access: Access) -> bool {
+        self.can_take_buffers_back() && self.transport.remote_access(kind).contains(access)
+    }
+
+    /// The most of a buffer to register at once.
+    pub(super) fn largest_piece(&self) -> usize {
+        if self.attributes.needs_local_region { self.pins.largest_piece() } else { usize::MAX }
+    }
+
+    pub(super) fn unpin(&mut self, pin: Option<Pin>) {
+        if let Some(pin) = pin {
+            self.pins.unpin(&mut *self.transport, pin);
+        }
+    }
+
+    /// Lets the peer of `link` use some memory, which may lie `within` a pinned region. If that
+    /// fails, messages carry the bytes instead.
     ///
     /// # Safety
     /// The memory stays valid until the region has been deregistered.
     pub(super) unsafe fn expose(
         &mut self,
         memory: &Memory<'_>,
+        within: Option<RegionId>,
         access: Access,
         link: LinkId,
     ) -> Option<(RegionId, Key)> {
-        if !self.can_take_buffers_back()
-            || !self.transport.remote_access(&memory.kind).contains(access)
-        {
+        if !self.can_expose(&memory.kind, access) {
             return None;
         }
         // SAFETY: the caller's promise, and deregistering revokes.
-        let region = unsafe { self.transport.register(memory, access) }.ok()?;
+        let region = unsafe {
+            match within {
+                Some(pinned) => self.transport.register_within(pinned, memory, access),
+                None => self.transport.register(memory, access),
+            }
+        };
+        let region = region.ok()?;
         match self.transport.export(region, link) {
             Ok(key) => Some((region, key)),
             Err(_) => {
@@ -132,19 +161,5 @@ impl Lane {
                 None
             }
         }
-    }
-
-    /// Describes a buffer as the local side of reads or writes, registering it if need be.
-    ///
-    /// # Safety
-    /// As for [`expose`](Self::expose).
-    pub(super) unsafe fn local(&mut self, address: *mut u8, len: usize) -> Option<Local> {
-        let mut local = Local { address, len, region: None };
-        if self.attributes.needs_local_region {
-            let memory = Memory { address, len, kind: MemoryKind::Host };
-            // SAFETY: the caller's promise.
-            local.region = Some(unsafe { self.transport.register(&memory, Access::empty()) }.ok()?);
-        }
-        Some(local)
     }
 }

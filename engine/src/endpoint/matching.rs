@@ -7,8 +7,8 @@
 use std::collections::VecDeque;
 
 use slotmap::Key as _;
-use weftlink_transport::Key;
 
+use super::bulk::Grant;
 use super::op::{Op, OpId, Role};
 use super::{Core, Envelope, PeerId};
 
@@ -43,7 +43,7 @@ pub(super) struct Announcement {
     pub(super) eager: usize,
     /// The sender's op, or 0 for a message that came whole.
     pub(super) partner: u64,
-    pub(super) key: Option<Box<Key>>,
+    pub(super) grant: Option<Box<Grant>>,
 }
 
 pub(super) struct Unexpected {

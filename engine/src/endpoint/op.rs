@@ -3,13 +3,13 @@
 use std::task::Waker;
 
 use slotmap::Key as _;
-use weftlink_transport::{Key, Local, RegionId, RemoteId};
 
+use super::bulk::{Asking, Exposure, Grant, Reading, Supplying, WholePins};
 pub(super) use super::op_table::OpId;
 use super::op_table::OpTable;
 use super::rma::WindowQuery;
 use super::{Combine, Endpoint, Envelope, PeerId};
-use crate::wire::Invitation;
+
 use crate::{Error, Result};
 
 /// Names a posted operation until its outcome is taken.
@@ -88,7 +88,7 @@ pub(super) struct Op {
     pub(super) buffer: *mut u8,
     /// The buffer's length, and then, once a receive is matched, the message's.
     pub(super) len: usize,
-    /// How much has gone or come as messages.
+    /// How much has gone or come.
     pub(super) moved: usize,
     pub(super) eager: usize,
     /// The op at the other end. Until a receive is matched, its place in the order of posting.
@@ -102,29 +102,14 @@ pub(super) struct Op {
 pub(super) struct Extra {
     pub(super) error: Option<Error>,
     pub(super) waker: Option<Waker>,
-    /// The peer's key, until it is imported.
-    pub(super) key: Key,
-    /// The buffer, as the peer may use it.
-    pub(super) exposed: Option<RegionId>,
-    pub(super) own_key: Key,
-    pub(super) direct: Option<Direct>,
-    /// For the sender, how the receiver wants the rest written.
-    pub(super) invitation: Option<Invitation>,
-    /// For the receiver, the value in the notifications of those writes.
-    pub(super) notification: Option<u32>,
-    /// For the receiver, the writes that are still to come.
-    pub(super) pieces_left: usize,
-    /// All but the eager part has been read or written.
-    pub(super) rest_arrived: bool,
-    pub(super) lane: usize,
-}
-
-/// The reads or writes of an op. While they hold it, the fabric may be using its buffer.
-pub(super) struct Direct {
-    pub(super) local: Local,
-    pub(super) remote: RemoteId,
-    pub(super) posted: usize,
-    pub(super) failed: bool,
+    pub(super) pins: WholePins,
+    /// For the sender: its buffer, as the receiver may read it.
+    pub(super) offered: Option<(Exposure, Grant)>,
+    pub(super) supplying: Supplying,
+    /// For the receiver: the sender's grant, until it is imported.
+    pub(super) grant: Option<Box<Grant>>,
+    pub(super) reading: Option<Reading>,
+    pub(super) asking: Asking,
 }
 
 impl Op {
@@ -170,18 +155,29 @@ impl Op {
         self.extra.get_or_insert_default()
     }
 
-    pub(super) fn direct(&mut self) -> Option<&mut Direct> {
-        self.extra.as_mut()?.direct.as_mut()
+    pub(super) fn reading(&mut self) -> Option<&mut Reading> {
+        self.extra.as_mut()?.reading.as_mut()
     }
 
-    /// The bytes from `moved`, up to `end` and at most `fragment` of them.
+    /// Whether its own reads or writes may be using its buffer.
+    pub(super) fn is_transferring(&self) -> bool {
+        let has_any = |extra: &Extra| extra.reading.is_some() || !extra.supplying.writes.is_empty();
+        self.holds > 0 && self.extra.as_deref().is_some_and(has_any)
+    }
+
+    /// The bytes from `start`, up to `end` and at most `fragment` of them.
     ///
     /// # Safety
     /// The op has not ended, and the slice is gone before it does.
-    pub(super) unsafe fn next_fragment<'a>(&self, end: usize, fragment: usize) -> &'a [u8] {
-        let len = (end.min(self.len) - self.moved).min(fragment);
+    pub(super) unsafe fn fragment<'a>(
+        &self,
+        start: usize,
+        end: usize,
+        fragment: usize,
+    ) -> &'a [u8] {
+        let len = end.min(self.len).saturating_sub(start).min(fragment);
         // SAFETY: the poster lent `len` bytes until the op ends.
-        unsafe { std::slice::from_raw_parts(self.buffer.add(self.moved), len) }
+        unsafe { std::slice::from_raw_parts(self.buffer.add(start.min(self.len)), len) }
     }
 }
 
@@ -296,28 +292,6 @@ impl Endpoint {
             None => Ok(outcome),
             Some(extra) => self.clean_up(outcome.peer, extra).map(|()| outcome),
         })
-    }
-
-    /// Gives back what an op had of the transport.
-    fn clean_up(&mut self, peer: PeerId, mut extra: Box<Extra>) -> Result<()> {
-        self.revoke(peer, &mut extra);
-        if let Some(direct) = extra.direct {
-            let transport = &mut self.lanes[extra.lane].transport;
-            transport.release(direct.remote);
-            if let Some(region) = direct.local.region {
-                transport.deregister(region);
-            }
-        }
-        extra.error.map_or(Ok(()), Err)
-    }
-
-    /// Ends the peer's access to an op's buffer.
-    pub(super) fn revoke(&mut self, peer: PeerId, extra: &mut Extra) {
-        let Some(region) = extra.exposed.take() else { return };
-        self.lanes[extra.lane].transport.deregister(region);
-        if let (Some(peer), Some(value)) = (self.core.peers.get_mut(peer), extra.notification) {
-            peer.invitations.remove(&value);
-        }
     }
 
     /// Lets an operation run on with nobody waiting for it, and frees `buffer` after it. Its

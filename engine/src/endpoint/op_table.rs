@@ -31,6 +31,20 @@ impl OpId {
         Token(self.0)
     }
 
+    /// How many of an op's posts [`token_of`](Self::token_of) can tell apart.
+    pub(super) const SLOTS: usize = GENERATION as usize / OpTable::LIMIT - 1;
+
+    /// A token that also holds a number, in the bits that no index needs.
+    pub(super) fn token_of(self, slot: usize) -> Token {
+        Token(self.0 + ((slot + 1) * OpTable::LIMIT) as u64)
+    }
+
+    /// The reverse of [`token`](Self::token) and [`token_of`](Self::token_of).
+    pub(super) fn from_token(token: Token) -> (Self, Option<usize>) {
+        let number = token.0 as u32 as usize / OpTable::LIMIT;
+        (Self(token.0 - (number * OpTable::LIMIT) as u64), number.checked_sub(1))
+    }
+
     #[inline(always)]
     fn index(self) -> usize {
         self.0 as u32 as usize

@@ -1,4 +1,4 @@
-//! Peers: adding them, connecting on first use, and losing them.
+//! Peers: adding them, sending to them, and losing them.
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
@@ -10,6 +10,7 @@ use super::lane::{LOOPBACK, Lane, LinkUser};
 use super::matching::Queues;
 use super::op::OpId;
 use super::pump::{Bulk, Urgent};
+use super::rails::{Rails, Route};
 use super::{Core, Endpoint, loopback};
 use crate::wire::{EndpointId, Header};
 use crate::{Address, Error, PeerName, Result};
@@ -27,12 +28,26 @@ pub(super) enum State {
     Gone,
 }
 
+/// One of a peer's links.
+#[derive(Clone, Copy)]
+pub(super) struct Path {
+    pub(super) lane: usize,
+    pub(super) link: LinkId,
+    /// What both ends call it: 0, unless the peer has rails.
+    pub(super) name: u64,
+    /// On rails, the speed of its slower end.
+    pub(super) bytes_per_ns: f64,
+}
+
 pub(super) struct Peer {
     pub(super) state: State,
     /// Whether it is in the pump's list.
     pub(super) active: bool,
+    /// The lane of its matched traffic.
     pub(super) lane: usize,
-    pub(super) link: LinkId,
+    /// Its link, unless it has `rails`.
+    link: LinkId,
+    pub(super) rails: Option<Box<Rails>>,
     pub(super) next_sequence: u32,
     pub(super) credit: Credit,
     /// The poll count at its last non-blocking send, and how many there have been since that poll.
@@ -41,18 +56,20 @@ pub(super) struct Peer {
     /// The pump's queues, the most pressing first.
     pub(super) urgent: VecDeque<Urgent>,
     pub(super) sends: VecDeque<OpId>,
+    /// Sends, each with the slot of one of its writes.
+    pub(super) writes: VecDeque<(OpId, usize)>,
     pub(super) bulk: VecDeque<Bulk>,
 
     pub(super) queues: Queues,
     /// The peer's op whose eager part is arriving, and the receive that takes it.
     pub(super) arriving: Option<(u64, OpId)>,
-    /// The receives that it may write to, by notification value.
+    /// The receives that it may write to, by the number of the part.
     pub(super) invitations: HashMap<u32, OpId>,
-    pub(super) last_invitation: u32,
+    last_invitation: u32,
 
     pub(super) name: PeerName,
     pub(super) id: EndpointId,
-    address: Option<Address>,
+    pub(super) address: Option<Address>,
     /// Why it is gone, or, while it is not, why the pump must drop it.
     pub(super) error: Option<Error>,
     pub(super) has_left: bool,
@@ -66,11 +83,13 @@ impl Peer {
             active: false,
             lane: LOOPBACK,
             link: loopback::LINK,
+            rails: None,
             next_sequence: 0,
             credit: Credit::default(),
             burst: (0, 0),
             urgent: VecDeque::new(),
             sends: VecDeque::new(),
+            writes: VecDeque::new(),
             bulk: VecDeque::new(),
             queues: Queues::default(),
             arriving: None,
@@ -104,21 +123,61 @@ impl Peer {
         }
     }
 
+    /// The links that can be used. This and the next two are for a peer that is ready.
+    pub(super) fn paths(&self) -> impl Iterator<Item = Path> {
+        self.only_path().into_iter().chain(self.rails.iter().flat_map(|rails| rails.paths()))
+    }
+
+    pub(super) fn main_path(&self) -> Option<Path> {
+        self.rails.as_ref().map_or(self.only_path(), |rails| rails.main_path())
+    }
+
+    pub(super) fn path_named(&self, name: u64) -> Option<Path> {
+        self.rails.as_ref().map_or(self.only_path(), |rails| rails.path_named(name))
+    }
+
+    fn only_path(&self) -> Option<Path> {
+        let path = Path { lane: self.lane, link: self.link, name: 0, bytes_per_ns: 0.0 };
+        self.rails.is_none().then_some(path)
+    }
+
+    pub(super) fn follow_main_rail(&mut self) {
+        self.lane = self.main_path().map_or(self.lane, |path| path.lane);
+    }
+
+    pub(super) fn has_doomed_rail(&self) -> bool {
+        self.rails.as_ref().is_some_and(|rails| rails.has_doomed)
+    }
+
+    /// Numbers a part that the peer may write to a receive. None is 0.
+    pub(super) fn invite(&mut self, receive: OpId) -> u32 {
+        self.last_invitation = self.last_invitation.wrapping_add(1).max(1);
+        self.invitations.insert(self.last_invitation, receive);
+        self.last_invitation
+    }
+
     /// Sends one message, which takes along all the credit that is owed.
     #[inline(always)]
     pub(super) fn post(
         &mut self,
-        lane: &mut Lane,
-        mut header: Header,
-        payload: &[u8],
+        lanes: &mut [Lane],
+        (mut header, payload): (Header, &[u8]),
         options: SendOptions,
+        route: Route,
     ) -> Post {
         header.sequence = self.next_sequence;
         header.credit = self.credit.owed();
-        lane.warm();
         let mut raw = weftlink_transport::Header::default();
         header.write(&mut raw);
-        match lane.transport.send(self.link, &raw, payload, options) {
+        let sent = match &mut self.rails {
+            None => {
+                let lane = &mut lanes[self.lane];
+                lane.warm();
+                lane.transport.send(self.link, &raw, payload, options)
+            }
+            Some(rails) => Ok(rails.post(lanes, (&raw, payload), options, route)),
+        };
+        match sent {
             Ok(Post::Busy) => Post::Busy,
             Ok(post) => {
                 self.next_sequence = self.next_sequence.wrapping_add(1);
@@ -217,56 +276,6 @@ impl Endpoint {
         self.core.peers.get(peer).ok_or_else(removed)?.check()
     }
 
-    /// The lane that a peer has or would get.
-    pub(super) fn lane_to(&self, id: PeerId) -> Result<usize> {
-        let peer = self.core.peers.get(id).ok_or_else(removed)?;
-        if peer.state == State::Ready { Ok(peer.lane) } else { Ok(self.best_lane(peer)?.0) }
-    }
-
-    fn best_lane<'a>(&self, peer: &'a Peer) -> Result<(usize, &'a [u8])> {
-        let theirs = || peer.address.iter().flat_map(Address::lanes);
-        let usable = self.lanes.iter().enumerate().find_map(|(index, lane)| {
-            let (_, address) = theirs().find(|(name, _)| *name == lane.name.as_bytes())?;
-            lane.transport.reaches(address).then_some((index, address))
-        });
-        usable.ok_or_else(|| {
-            let ours: Vec<_> = self.lanes[1..].iter().map(|lane| lane.name.as_str()).collect();
-            let theirs: Vec<_> = theirs().map(|(name, _)| String::from_utf8_lossy(name)).collect();
-            peer.lost(format_args!(
-                "no backend reaches it (this process has [{}], and it has [{}]); \
-                 check WEFTLINK_BACKEND on both",
-                ours.join(", "),
-                theirs.join(", ")
-            ))
-        })
-    }
-
-    /// Starts to connect, unless that has happened.
-    #[cold]
-    pub(super) fn connect(&mut self, id: PeerId) {
-        let Some(peer) = self.core.peers.get(id).filter(|peer| peer.state == State::Unconnected)
-        else {
-            return;
-        };
-        self.core.ops.stirred = true;
-        let started = self.best_lane(peer).and_then(|(lane, address)| {
-            let link =
-                self.lanes[lane].transport.connect(address).map_err(|cause| peer.lost(cause))?;
-            Ok((lane, link))
-        });
-        match started {
-            Ok((lane, link)) => {
-                self.core.peers[id].state = State::Connecting;
-                self.say_hello(id, lane, link);
-            }
-            // It may have connected to us, sent its messages and left, with that link still unread.
-            Err(_) if self.may_have_selected(self.core.peers[id].id) => {
-                self.core.peers[id].state = State::Connecting;
-            }
-            Err(error) => self.lose_peer(id, error, false),
-        }
-    }
-
     /// Ends a peer's links and fails its operations. Messages that arrived whole can still be
     /// received. `crashed` is whether it went without a goodbye after it had been connected.
     #[cold]
@@ -275,11 +284,15 @@ impl Endpoint {
         else {
             return;
         };
-        if peer.state == State::Ready {
+        if let Some(rails) = &mut peer.rails {
+            rails.close(&mut self.lanes);
+            self.core.railed.retain(|&railed| railed != id);
+        } else if peer.state == State::Ready {
             self.lanes[peer.lane].close_link(peer.link);
         }
         (peer.state, peer.error) = (State::Gone, Some(error.clone()));
         peer.sends.clear();
+        peer.writes.clear();
         peer.bulk.clear();
         peer.queues.posted.clear();
         let (endpoint_id, urgent) = (peer.id, std::mem::take(&mut peer.urgent));

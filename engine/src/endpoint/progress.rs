@@ -7,7 +7,7 @@ use rustix::time::{ClockId, clock_gettime};
 use weftlink_transport::{Capabilities, Event, LinkId};
 
 use super::lane::{LOOPBACK, Lane, LinkUser};
-use super::op::OpId;
+
 use super::{Core, Endpoint, Fault, PeerId};
 use crate::wire::{Header, kind};
 
@@ -79,6 +79,7 @@ impl Endpoint {
             self.watch_groups();
             self.drop_strangers(now);
         }
+        self.watch_rails(now);
         self.core.ops.stirred |= found;
         found
     }
@@ -133,6 +134,9 @@ impl Endpoint {
                     LinkUser::Peer(peer) if link.reorder.admit(&header) => {
                         self.core.on_message(peer, header, payload)
                     }
+                    LinkUser::Rail(peer, rail) => {
+                        self.core.on_rail_message((peer, rail.into()), Header::read(raw), payload)
+                    }
                     _ => {
                         let ordered = attributes.capabilities.contains(Capabilities::ORDERED);
                         link.reorder.keep(Header::read(raw), payload, ordered)
@@ -142,16 +146,20 @@ impl Endpoint {
                     self.deliver_kept(index, id, result);
                 }
             }
-            Some(Event::Completed { token, result }) => {
-                self.core.on_completed(OpId::from_bits(token.0), result);
-            }
-            Some(Event::Notified { link, value }) => {
-                if let LinkUser::Peer(peer) = links[link.0 as usize].user {
+            Some(Event::Completed { token, result }) => self.on_completed(token, result),
+            Some(Event::Notified { link, value }) => match links[link.0 as usize].user {
+                LinkUser::Peer(peer) => self.core.on_notified(peer, value),
+                LinkUser::Rail(peer, rail) => {
+                    self.core.hear_on(peer, rail.into());
                     self.core.on_notified(peer, value);
                 }
-            }
+                _ => {}
+            },
             Some(Event::Accepted { link }) => self.await_hello(index, link),
-            Some(Event::Closed { link, cause }) => self.end_link(index, link, &cause, false),
+            Some(Event::Closed { link, cause }) => match links[link.0 as usize].user {
+                LinkUser::Rail(peer, rail) => self.fail_rail(peer, rail.into(), &cause),
+                _ => self.end_link(index, link, &cause, false),
+            },
             Some(_) => {}
         }
         self.lanes[index].warm();
@@ -166,6 +174,9 @@ impl Endpoint {
             let Some((header, payload)) = link.reorder.pop() else { break };
             result = match link.user {
                 LinkUser::Peer(peer) => self.core.on_message(peer, header, &payload),
+                LinkUser::Rail(peer, rail) => {
+                    self.core.on_rail_message((peer, rail.into()), header, &payload)
+                }
                 _ => self.on_greeting((lane, id), &header, &payload),
             };
         }
@@ -176,9 +187,12 @@ impl Endpoint {
         }
     }
 
+    /// Ends a link, and with it its peer.
     #[cold]
     fn end_link(&mut self, lane: usize, link: LinkId, cause: &dyn std::fmt::Display, left: bool) {
-        let LinkUser::Peer(id) = self.lanes[lane].links[link.0 as usize].user else {
+        let (LinkUser::Peer(id) | LinkUser::Rail(id, _)) =
+            self.lanes[lane].links[link.0 as usize].user
+        else {
             return self.end_handshake(lane, link, cause);
         };
         let peer = &self.core.peers[id];
@@ -189,7 +203,12 @@ impl Endpoint {
 
 impl Core {
     #[inline(always)]
-    fn on_message(&mut self, from: PeerId, header: Header, payload: &[u8]) -> Result<(), Fault> {
+    pub(super) fn on_message(
+        &mut self,
+        from: PeerId,
+        header: Header,
+        payload: &[u8],
+    ) -> Result<(), Fault> {
         if header.kind == kind::EAGER {
             self.on_eager(from, header, payload)
         } else {
@@ -223,7 +242,8 @@ impl Core {
             kind::WITHDRAW => self.on_withdraw(from, header),
             kind::CREDIT => Ok(()),
             kind::ABORT => self.on_abort(from, header, payload),
-            kind::GOODBYE => self.on_goodbye(from),
+            kind::GOODBYE | kind::FAREWELL => self.on_goodbye(from),
+            kind::RAIL_DOWN => self.on_rail_down(from, header, payload),
             kind::PUT => self.on_put(from, header, payload),
             kind::QUERY => self.on_query(from, header, payload),
             kind::REPLY => self.on_reply(from, header, payload),

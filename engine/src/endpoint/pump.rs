@@ -2,20 +2,21 @@
 
 use std::collections::HashMap;
 
-use smallvec::SmallVec;
 use weftlink_transport::{Post, SendOptions};
 
+use super::bulk::Push;
 use super::lane::Lane;
 use super::op::{OpId, Ops, Role};
 use super::peer::{Peer, State};
+use super::rails::Route;
 use super::rma::{Exposed, Service};
 use super::{Core, Endpoint, PeerId};
-use crate::wire::{Header, kind};
+use crate::wire::{Header, Payload, kind};
 
 /// Something short that the peer may be waiting for. It needs no credit.
 pub(super) enum Urgent {
     /// `hold` is an op that is not complete until this has gone.
-    Message { header: Header, payload: SmallVec<[u8; 32]>, hold: Option<OpId> },
+    Message { header: Header, payload: Payload, hold: Option<OpId> },
     /// A matched receive has to get the rest of its message.
     Fetch(OpId),
 }
@@ -32,8 +33,7 @@ impl Urgent {
 /// Something that the peer has asked for, and that may be long.
 #[derive(Clone, Copy)]
 pub(super) enum Bulk {
-    /// The rest of a message.
-    Push(OpId),
+    Push(Push),
     Serve(Service),
 }
 
@@ -42,7 +42,7 @@ pub(super) struct Busy;
 
 /// What it takes to send to one peer.
 pub(super) struct Pump<'a> {
-    pub(super) lane: &'a mut Lane,
+    pub(super) lanes: &'a mut [Lane],
     pub(super) peer: &'a mut Peer,
     pub(super) ops: &'a mut Ops,
     pub(super) windows: &'a mut HashMap<u64, Exposed>,
@@ -54,6 +54,11 @@ pub(super) struct Pump<'a> {
 }
 
 impl Pump<'_> {
+    /// The lane of the peer's matched traffic.
+    pub(super) fn lane(&self) -> &Lane {
+        &self.lanes[self.peer.lane]
+    }
+
     /// Sends one message. If it is not on its way at once, it holds `op` until it is.
     pub(super) fn post(
         &mut self,
@@ -62,8 +67,18 @@ impl Pump<'_> {
         op: Option<OpId>,
         more: bool,
     ) -> Result<(), Busy> {
+        self.post_by(Route::Main, (header, payload), op, more)
+    }
+
+    pub(super) fn post_by(
+        &mut self,
+        route: Route,
+        message: (Header, &[u8]),
+        op: Option<OpId>,
+        more: bool,
+    ) -> Result<(), Busy> {
         let options = SendOptions { token: op.map(OpId::token), more: more || self.more };
-        let post = self.peer.post(self.lane, header, payload, options);
+        let post = self.peer.post(self.lanes, message, options, route);
         self.note(post, op)
     }
 
@@ -77,7 +92,20 @@ impl Pump<'_> {
         Ok(())
     }
 
+    /// Queues a message from within [`fetch`](Self::fetch). It goes in the same run.
+    pub(super) fn tell(&mut self, header: Header, payload: Payload, hold: Option<OpId>) {
+        self.peer.urgent.push_back(Urgent::Message { header, payload, hold });
+        hold.into_iter().for_each(|op| self.ops.hold(op));
+    }
+
     fn run(&mut self) -> Result<(), Busy> {
+        let Some(rails) = &mut self.peer.rails else { return self.run_queues() };
+        let beats = rails.send_beats(self.lanes);
+        rails.repeat(self.lanes, &mut self.happened)?;
+        self.run_queues().and(beats)
+    }
+
+    fn run_queues(&mut self) -> Result<(), Busy> {
         while let Some(urgent) = self.peer.urgent.pop_front() {
             let sent = match &urgent {
                 Urgent::Message { header, payload, hold } => {
@@ -93,7 +121,7 @@ impl Pump<'_> {
                 self.ops.let_go(op);
             }
         }
-        // An offer's eager part never waits for credit, so it is out before any `Push` runs.
+        // An offer's eager part never waits for credit, so it is out before any more of it.
         while let Some(&op) = self.peer.sends.front() {
             let finished = match self.ops.live(op).map(|op| op.role) {
                 Some(Role::Send) => self.announce(op)?,
@@ -106,9 +134,10 @@ impl Pump<'_> {
             }
             self.peer.sends.pop_front();
         }
+        let writes = if self.peer.writes.is_empty() { Ok(()) } else { self.post_writes() };
         while let Some(&bulk) = self.peer.bulk.front() {
             match bulk {
-                Bulk::Push(op) => self.push(op)?,
+                Bulk::Push(push) => self.push(push)?,
                 Bulk::Serve(service) => self.serve(service)?,
             }
             self.peer.bulk.pop_front();
@@ -116,7 +145,7 @@ impl Pump<'_> {
         if self.peer.credit.needs_own_message() {
             self.post(Header::new(kind::CREDIT, 0, 0), &[], None, false)?;
         }
-        Ok(())
+        writes
     }
 }
 
@@ -128,7 +157,7 @@ impl Core {
         };
         peer.urgent.push_back(Urgent::Message {
             header,
-            payload: SmallVec::from_slice(payload),
+            payload: Payload::from_slice(payload),
             hold,
         });
         if let Some(op) = hold {
@@ -167,14 +196,16 @@ impl Endpoint {
 
     /// Returns whether anything was sent, and whether the link is busy.
     fn pump_peer(&mut self, id: PeerId, more: bool) -> (bool, bool) {
+        if self.core.peers[id].has_doomed_rail() {
+            self.close_doomed_rails(id);
+        }
         let Core { peers, ops, windows, config, .. } = &mut self.core;
         let peer = &mut peers[id];
         if peer.state != State::Ready {
             return (false, false);
         }
-        let lane = &mut self.lanes[peer.lane];
         let mut pump = Pump {
-            lane,
+            lanes: &mut self.lanes,
             peer,
             ops,
             windows,
@@ -187,6 +218,7 @@ impl Endpoint {
             self.lose_peer(id, error, true);
             return (true, false);
         }
-        (pump.happened, busy)
+        let is_doomed = pump.peer.has_doomed_rail();
+        (pump.happened || is_doomed, busy || is_doomed)
     }
 }

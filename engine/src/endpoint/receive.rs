@@ -1,15 +1,16 @@
 //! Receiving: posting, probing, and placing the bytes that arrive.
 
-use weftlink_transport::Key;
-
+use super::bulk::Grant;
 use super::matching::{Announcement, op_takes};
 use super::op::{Op, OpId, Role, Stage};
 use super::peer::{self, State};
 use super::pump::Urgent;
-use super::rma::WindowQuery;
+
 use super::{Core, Endpoint, Envelope, Fault, Outcome, PeerId, Selector, Ticket};
 use crate::wire::{self, Header, Offer};
 use crate::{Error, Result};
+
+pub(super) const TOO_MUCH: Fault = Fault::Protocol("it sent more than it announced");
 
 /// Has a receive combine what arrives with other data, straight from the transport's buffer.
 #[derive(Clone, Copy, Debug)]
@@ -34,31 +35,37 @@ pub struct Sink {
 }
 
 impl Op {
-    /// Puts the next bytes of a message in place. Returns whether it is now whole.
+    /// Puts some of a message in place, and counts it. Returns whether the message is now whole.
     #[inline(always)]
-    fn place(&mut self, bytes: &[u8]) -> Result<bool, Fault> {
+    fn place(&mut self, offset: usize, bytes: &[u8]) -> Result<bool, Fault> {
         if bytes.len() > self.len - self.moved {
-            return Err(Fault::Protocol("it sent more than it announced"));
+            return Err(TOO_MUCH);
+        }
+        self.write_at(offset, bytes)?;
+        self.moved += bytes.len();
+        Ok(self.moved == self.len)
+    }
+
+    /// The op must not have ended.
+    #[inline(always)]
+    pub(super) fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
+        if offset > self.len || bytes.len() > self.len - offset {
+            return Err(TOO_MUCH);
         }
         // SAFETY: the op has not ended, so the poster's promise holds for `len` bytes.
         unsafe {
-            let target = self.buffer.add(self.moved);
+            let target = self.buffer.add(offset);
             match self.combine {
                 None => weftlink_transport::copy::bytes(bytes.as_ptr(), target, bytes.len()),
                 Some(Combine { kernel, with, element, arrival_is_left }) => {
-                    let (ours, theirs) = (with.add(self.moved), bytes.as_ptr());
+                    let (ours, theirs) = (with.add(offset), bytes.as_ptr());
                     let (left, right) =
                         if arrival_is_left { (theirs, ours) } else { (ours, theirs) };
                     kernel(target, left, right, bytes.len() & !(usize::from(element) - 1));
                 }
             }
         }
-        self.moved += bytes.len();
-        Ok(self.moved == self.len || self.moved >= self.eager && self.rest_has_arrived())
-    }
-
-    fn rest_has_arrived(&self) -> bool {
-        self.extra.as_ref().is_some_and(|extra| extra.rest_arrived)
+        Ok(())
     }
 }
 
@@ -181,7 +188,7 @@ impl Core {
         (op.stage, op.peer, op.envelope, op.len) =
             (Stage::Started, from, message.envelope, message.len);
         (op.eager, op.partner) = (message.eager, message.partner);
-        if op.place(data)? {
+        if op.place(0, data)? {
             self.ops.succeed(id);
             return Ok(());
         }
@@ -190,8 +197,8 @@ impl Core {
             peer.arriving = Some((op.partner, id));
         }
         if op.eager < op.len && peer.state == State::Ready {
-            if let Some(key) = message.key {
-                op.extra().key = *key;
+            if message.grant.is_some() {
+                op.extra().grant = message.grant;
             }
             peer.urgent.push_back(Urgent::Fetch(id));
             self.activate(from);
@@ -243,7 +250,7 @@ impl Core {
             && op.extra.is_none()
         {
             (op.stage, op.envelope, op.len) = (Stage::Ended, envelope, len);
-            op.place(data)?;
+            op.place(0, data)?;
             peer.queues.posted.pop_front();
             peer.credit.consume(len);
             if peer.credit.needs_own_message() || !peer.sends.is_empty() {
@@ -265,7 +272,7 @@ impl Core {
         let len = data.len();
         self.on_announced(
             from,
-            Announcement { envelope, len, eager: len, partner: 0, key: None },
+            Announcement { envelope, len, eager: len, partner: 0, grant: None },
             data,
         )
     }
@@ -277,16 +284,15 @@ impl Core {
         payload: &[u8],
     ) -> Result<(), Fault> {
         const MALFORMED: Fault = Fault::Protocol("it sent a malformed offer");
-        let (Offer { op, len, eager }, key) = wire::split(payload).ok_or(MALFORMED)?;
-        if eager > len || op == 0 || (eager > 0 && !key.is_empty()) {
+        let (Offer { op, len, eager }, grant) = wire::split(payload).ok_or(MALFORMED)?;
+        if eager > len || op == 0 || (eager > 0 && !grant.is_empty()) {
             return Err(MALFORMED);
         }
-        let key = Key::try_from(key).or(Err(MALFORMED))?;
-        let key = (!key.is_empty()).then(|| Box::new(key));
+        let grant = Grant::read(grant)?;
         self.peers[from].arriving = None;
         self.on_announced(
             from,
-            Announcement { envelope: Envelope::of(header), len, eager, partner: op, key },
+            Announcement { envelope: Envelope::of(header), len, eager, partner: op, grant },
             &[],
         )
     }
@@ -299,39 +305,23 @@ impl Core {
     ) -> Result<(), Fault> {
         let peer = &mut self.peers[from];
         if let Some((_, id)) = peer.arriving.filter(|(partner, _)| *partner == header.tag) {
-            return self.place(id, data);
+            return self.place(id, header.stamp as usize, data);
         }
         // If the last offer is not waiting either, it was refused, and its bytes are dropped.
         if let Some(message) = peer.queues.unexpected.back_mut()
             && message.announcement.partner == header.tag
         {
             if data.len() > message.announcement.eager - message.data.len() {
-                return Err(Fault::Protocol("it sent more than it announced"));
+                return Err(TOO_MUCH);
             }
             message.data.extend_from_slice(data);
         }
         Ok(())
     }
 
-    pub(super) fn on_data(
-        &mut self,
-        from: PeerId,
-        header: &Header,
-        data: &[u8],
-    ) -> Result<(), Fault> {
-        match self.ops.named_by(from, header.tag) {
-            Some((id, op)) if op.is_receive() || op.role == Role::Query(WindowQuery::Get) => {
-                self.place(id, data)
-            }
-            Some(_) => Err(Fault::Protocol("it sent data that nobody asked for")),
-            // The op was cancelled.
-            None => Ok(()),
-        }
-    }
-
-    fn place(&mut self, id: OpId, data: &[u8]) -> Result<(), Fault> {
-        if self.ops.live(id).map_or(Ok(false), |op| op.place(data))? {
-            self.ops.succeed(id);
+    pub(super) fn place(&mut self, id: OpId, offset: usize, data: &[u8]) -> Result<(), Fault> {
+        if self.ops.live(id).map_or(Ok(false), |op| op.place(offset, data))? {
+            self.finish_receive(id);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Puts a link's messages back in the order in which they were sent.
+//! Puts messages back in the order in which they were sent.
 
 use std::collections::BTreeMap;
 
@@ -28,6 +28,17 @@ impl Reorder {
     #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
         self.early_bytes == 0
+    }
+
+    /// The sequence number of the next message to deliver.
+    pub(super) fn next(&self) -> u32 {
+        self.next
+    }
+
+    /// Whether a message has been delivered, or is being kept.
+    pub(super) fn has_seen(&self, header: &Header) -> bool {
+        (header.sequence.wrapping_sub(self.next) as i32) < 0
+            || self.early.contains_key(&header.sequence)
     }
 
     /// Keeps a copy of a message until [`pop`](Self::pop) comes to it.

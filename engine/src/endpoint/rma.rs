@@ -12,6 +12,7 @@ use weftlink_transport::{Access, Atomic, Capabilities, Key, Memory, RegionId, Re
 
 use super::op::{Op, OpId, Role, Stage};
 use super::pump::{Bulk, Busy, Pump};
+use super::rails::Route;
 use super::{Core, Endpoint, Envelope, Fault, PeerId, Ticket};
 use crate::wire::{self, Header, Query, kind, verdict};
 use crate::{Error, Result};
@@ -71,7 +72,7 @@ pub(super) struct Service {
 
 #[derive(Clone, Copy)]
 enum Task {
-    Get { offset: usize, len: usize },
+    Get { offset: usize, len: usize, sent: usize },
     Attach,
     Reply { verdict: u8, word: u64 },
 }
@@ -111,14 +112,15 @@ impl Endpoint {
     pub(crate) fn map_window(&mut self, peer: PeerId, key: &[u8], len: usize) -> Option<Mapped> {
         let peer =
             self.core.peers.get(peer).filter(|peer| peer.check().is_ok() && !key.is_empty())?;
-        let transport = &mut self.lanes[peer.lane].transport;
-        let remote = transport.import(peer.link, key).ok()?;
+        let path = peer.main_path()?;
+        let transport = &mut self.lanes[path.lane].transport;
+        let remote = transport.import(path.link, key).ok()?;
         let whole = remote.access.is_all() && remote.len >= open_flag_offset(len).saturating_add(8);
         let address = remote.mapped.filter(|address| whole && address.cast::<u64>().is_aligned());
         if address.is_none() {
             transport.release(remote.id);
         }
-        Some(Mapped { address: address?, lane: peer.lane, remote: remote.id })
+        Some(Mapped { address: address?, lane: path.lane, remote: remote.id })
     }
 
     pub(crate) fn unmap_window(&mut self, mapped: Mapped) {
@@ -151,7 +153,7 @@ impl Pump<'_> {
             let header =
                 Header::new(kind::PUT, op.envelope.tag, op.envelope.stamp + op.moved as u64);
             // SAFETY: the op is live, and the transport copies the fragment.
-            let fragment = unsafe { op.next_fragment(op.len, self.lane.fragment) };
+            let fragment = unsafe { op.fragment(op.moved, op.len, self.lane().fragment) };
             self.post(header, fragment, Some(id), false)?;
             self.ops.table[id].moved += fragment.len();
         }
@@ -200,31 +202,37 @@ impl Pump<'_> {
             (Task::Attach, Some(window)) => {
                 let (address, len) = (window.memory.as_ptr(), open_flag_offset(window.len) + 8);
                 let memory = Memory { address, len, kind: weftlink_memory::kind_of(address, len) };
+                let path = self.peer.main_path().ok_or(Busy)?;
                 // SAFETY: `close_window` deregisters the region before it frees the memory, and the
                 // allocator never uses that part of its file again.
-                let exposed = unsafe { self.lane.expose(&memory, Access::all(), self.peer.link) };
+                let exposed = unsafe {
+                    self.lanes[path.lane].expose(&memory, None, Access::all(), path.link)
+                };
                 let (region, key) = exposed.unzip();
                 let sent =
                     self.post(reply(verdict::SUCCESS, 0), &key.unwrap_or_default(), None, false);
                 match (region, self.windows.get_mut(&service.window)) {
                     (Some(region), Some(window)) if sent.is_ok() => {
-                        window.regions.push((self.peer.lane, region))
+                        window.regions.push((path.lane, region))
                     }
-                    (Some(region), _) => self.lane.transport.deregister(region),
+                    (Some(region), _) => self.lanes[path.lane].transport.deregister(region),
                     (None, _) => {}
                 }
                 sent?;
             }
-            (Task::Get { mut offset, mut len }, Some(window)) => {
-                let start = window.memory.as_ptr();
-                while len > 0 {
-                    let part = len.min(self.lane.fragment);
+            (Task::Get { offset, len, mut sent }, Some(window)) => {
+                let (start, most) = (window.memory.as_ptr(), self.lane().fragment);
+                let route = if len > most { Route::Any } else { Route::Main };
+                while sent < len {
                     // SAFETY: `on_query` checked the range. Other processes may change the bytes
                     // meanwhile, which the transport only copies.
-                    let fragment = unsafe { std::slice::from_raw_parts(start.add(offset), part) };
-                    self.post(Header::new(kind::DATA, service.asker, 0), fragment, None, false)?;
-                    (offset, len) = (offset + part, len - part);
-                    service.task = Task::Get { offset, len };
+                    let fragment = unsafe {
+                        std::slice::from_raw_parts(start.add(offset + sent), most.min(len - sent))
+                    };
+                    let header = Header::new(kind::DATA, service.asker, sent as u64);
+                    self.post_by(route, (header, fragment), None, false)?;
+                    sent += fragment.len();
+                    service.task = Task::Get { offset, len, sent };
                     self.peer.bulk[0] = Bulk::Serve(service);
                 }
             }
@@ -271,7 +279,7 @@ impl Core {
             (None, _) => Task::Reply { verdict: verdict::REFUSED, word: 0 },
             (Some(window), Query::GET) => {
                 window.range(offset, first as usize)?;
-                Task::Get { offset: offset as usize, len: first as usize }
+                Task::Get { offset: offset as usize, len: first as usize, sent: 0 }
             }
             (Some(window), Query::FETCH_ADD) => atomic(window, Atomic::FetchAdd(first))?,
             (Some(window), Query::COMPARE_SWAP) => {

@@ -1,11 +1,12 @@
 //! Sending: a message that fits one payload goes whole, and any other is offered.
 
-use weftlink_transport::{Access, Key, Memory, MemoryKind, Post, SendOptions};
+use weftlink_transport::{Post, SendOptions};
 
 use super::lane::LOOPBACK;
 use super::op::{Op, OpId, Role, Stage};
 use super::peer::{self, State};
 use super::pump::{Busy, Pump};
+use super::rails::Route;
 use super::{Endpoint, PeerId, Ticket};
 use crate::Result;
 use crate::wire::{self, Header, Offer, kind};
@@ -62,7 +63,7 @@ impl Endpoint {
             peer.burst = (self.polls, earlier.saturating_add(1));
             more = earlier >= SENDS_BEFORE_BATCHING;
         }
-        let lane = &mut self.lanes[peer.lane];
+        let lane = &self.lanes[peer.lane];
         let op = move || Op::new(Role::Send, to, envelope, data.cast_mut().cast(), data.len());
         if peer.state == State::Ready
             && data.len() <= lane.fragment.min(lane.eager_limit)
@@ -73,7 +74,8 @@ impl Endpoint {
         {
             let options = SendOptions { token: Some(next.token()), more };
             // SAFETY: the caller's promise.
-            let post = peer.post(lane, envelope.header(kind::EAGER), unsafe { &*data }, options);
+            let message = (envelope.header(kind::EAGER), unsafe { &*data });
+            let post = peer.post(&mut self.lanes, message, options, Route::Main);
             // An endpoint's own messages need a poll, which a sleeping thread must hear of.
             self.core.ops.stirred |= peer.lane == LOOPBACK || post == Post::Pending;
             if post != Post::Busy {
@@ -120,10 +122,11 @@ impl Pump<'_> {
                 return Ok(false);
             }
             let len = op.len;
-            if len <= self.lane.fragment.min(self.lane.eager_limit) && self.peer.credit.affords(len)
+            if len <= self.lane().fragment.min(self.lane().eager_limit)
+                && self.peer.credit.affords(len)
             {
                 // SAFETY: the op ends only after the post.
-                let data = unsafe { op.next_fragment(len, len) };
+                let data = unsafe { op.fragment(0, len, len) };
                 self.post(op.envelope.header(kind::EAGER), data, Some(id), false)?;
                 self.peer.credit.spend(len);
                 self.ops.succeed(id);
@@ -131,8 +134,8 @@ impl Pump<'_> {
             }
             self.offer(id)?;
         }
-        let eager = self.ops.table[id].eager;
-        self.stream(id, Header::new(kind::MORE, id.bits(), 0), eager)?;
+        let Op { moved: mut next, eager, .. } = self.ops.table[id];
+        self.stream(id, Header::new(kind::MORE, id.bits(), 0), (&mut next, eager), Route::Main)?;
         if eager == self.ops.table[id].len {
             self.ops.succeed(id);
         }
@@ -140,11 +143,11 @@ impl Pump<'_> {
     }
 
     fn offer(&mut self, id: OpId) -> Result<(), Busy> {
-        let key = self.key_to_read(id);
+        let grant = self.grant_to_read(id);
         let op = &self.ops.table[id];
-        let eager = op.len.min(self.lane.eager_limit);
-        let eager = if key.is_empty() && self.peer.credit.affords(eager) { eager } else { 0 };
-        let payload = wire::join(&Offer { op: id.bits(), len: op.len, eager }, &key);
+        let eager = op.len.min(self.lane().eager_limit);
+        let eager = if grant.is_empty() && self.peer.credit.affords(eager) { eager } else { 0 };
+        let payload = wire::join(&Offer { op: id.bits(), len: op.len, eager }, &grant);
         self.post(op.envelope.header(kind::OFFER), &payload, Some(id), eager > 0)?;
         self.peer.credit.spend(eager);
         let op = &mut self.ops.table[id];
@@ -152,35 +155,20 @@ impl Pump<'_> {
         Ok(())
     }
 
-    /// A key with which the receiver can read a long message, or nothing if that would not pay.
-    fn key_to_read(&mut self, id: OpId) -> Key {
-        let op = &mut self.ops.table[id];
-        if op.len > self.lane.eager_limit
-            && op.extra.as_ref().is_none_or(|extra| extra.exposed.is_none())
-        {
-            let kind = weftlink_memory::kind_of(op.buffer, op.len);
-            let is_mapped = matches!(kind, MemoryKind::Shared { .. })
-                && self.lane.has(weftlink_transport::Capabilities::MAP);
-            if is_mapped || self.receiver_pulls || self.lane.one_sided_is_faster(op.len) {
-                let memory = Memory { address: op.buffer, len: op.len, kind };
-                // SAFETY: the region is deregistered before the buffer goes back to its owner.
-                let exposed = unsafe { self.lane.expose(&memory, Access::READ, self.peer.link) };
-                if let Some((region, key)) = exposed {
-                    let extra = op.extra();
-                    (extra.lane, extra.exposed, extra.own_key) =
-                        (self.peer.lane, Some(region), key);
-                }
-            }
-        }
-        op.extra.as_ref().map(|extra| extra.own_key.clone()).unwrap_or_default()
-    }
-
-    /// Sends an op's bytes up to `end` as fragments with this header.
-    pub(super) fn stream(&mut self, id: OpId, header: Header, end: usize) -> Result<(), Busy> {
-        while self.ops.table[id].moved < end {
+    /// Sends an op's bytes from `next` up to `end`, as fragments with this header and their offset.
+    pub(super) fn stream(
+        &mut self,
+        id: OpId,
+        header: Header,
+        (next, end): (&mut usize, usize),
+        route: Route,
+    ) -> Result<(), Busy> {
+        while *next < end {
             // SAFETY: the op is live, and the transport copies the fragment.
-            let fragment = unsafe { self.ops.table[id].next_fragment(end, self.lane.fragment) };
-            self.post(header, fragment, Some(id), false)?;
+            let fragment = unsafe { self.ops.table[id].fragment(*next, end, self.lane().fragment) };
+            let header = Header { stamp: *next as u64, ..header };
+            self.post_by(route, (header, fragment), Some(id), false)?;
+            *next += fragment.len();
             self.ops.table[id].moved += fragment.len();
         }
         Ok(())

@@ -53,7 +53,7 @@ pub(super) struct Rogue {
     transport: Box<dyn Transport>,
     link: LinkId,
     next_sequence: u32,
-    /// The ids of both ends, and a nonce.
+    /// The ids of both ends, a nonce, and rail 0 of 1.
     hello: Vec<u8>,
     /// What the victim has sent, with at most the start of each payload.
     pub(super) heard: Vec<Packet>,
@@ -66,9 +66,13 @@ impl Rogue {
         let address = victim.address().to_bytes();
         let (victim_id, lane) = address[1..].split_at(16);
         let mut transport = fabric.backend().open_preferred(&options()).unwrap();
-        let link = transport.connect(&lane[usize::from(lane[0]) + 2..]).unwrap();
+        // The fields of its first lane are a backend, a device and an address.
+        let skip = |fields: &[u8]| fields[usize::from(fields[0]) + 1..].to_vec();
+        let field = skip(&skip(lane));
+        let link = transport.connect(&field[1..=usize::from(field[0])]).unwrap();
         // The higher id leaves the choice of the link to the victim.
-        let hello = [&[0xff; 8], &fastrand::u64(..).to_le_bytes(), victim_id, &[7; 16]].concat();
+        let hello =
+            [&[0xff; 8], &fastrand::u64(..).to_le_bytes(), victim_id, &[7; 16], &[0, 1]].concat();
         Self { transport, link, next_sequence: 0, hello, heard: Vec::new(), is_cut_off: false }
     }
 

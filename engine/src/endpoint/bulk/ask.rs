@@ -1,0 +1,225 @@
+//! The receiver asks for the rest of a message, as a stream or in parts.
+
+use std::ops::Range;
+
+use weftlink_transport::{Access, MemoryKind};
+
+use super::Exposure;
+use crate::endpoint::op::{OpId, Role, Stage};
+use crate::endpoint::peer::Path;
+use crate::endpoint::pump::{Busy, Pump, Urgent};
+use crate::endpoint::receive::TOO_MUCH;
+use crate::endpoint::rma::WindowQuery;
+use crate::endpoint::{Core, Fault, PeerId};
+use crate::wire::{self, Header, Span, kind, verdict};
+
+/// One is moving, one is ready behind it, and one is being asked for.
+const PARTS_PER_PATH: usize = 3;
+/// On rails, a part takes about this long. Each rail gets another when it has finished one, so one
+/// that is slower than it claims gets fewer.
+const PART_NS: f64 = 500_000.0;
+const SHORTEST_PART: usize = 64 << 10;
+const PAGE: usize = 4096;
+
+/// What a receive has asked for in parts, and has yet to.
+#[derive(Default)]
+pub(in crate::endpoint) struct Asking {
+    pub(super) parts: Vec<Part>,
+    unasked: Vec<Range<usize>>,
+    /// How often a part's length is halved, since a registration failed.
+    halvings: u32,
+    owes_done: bool,
+}
+
+pub(super) struct Part {
+    /// Its notification, and what `DATA` calls it. A part that is asked for again gets another.
+    pub(super) id: u32,
+    range: Range<usize>,
+    link: u64,
+    /// How much of it has arrived.
+    arrived: usize,
+    pub(super) exposure: Exposure,
+}
+
+impl Part {
+    fn is_whole(&self) -> bool {
+        self.arrived == self.range.len()
+    }
+}
+
+impl Pump<'_> {
+    /// Asks for a stream, unless parts would be faster. Returns whether they would.
+    pub(super) fn accept(&mut self, id: OpId) -> Result<bool, Busy> {
+        let (op, lane) = (&mut self.ops.table[id], &self.lanes[self.peer.lane]);
+        let rest = op.eager..op.len;
+        let in_parts = op.combine.is_none()
+            && lane.one_sided_is_faster(rest.len())
+            && lane.can_expose(&MemoryKind::Host, Access::WRITE);
+        if in_parts {
+            op.extra().asking.unasked.push(rest);
+        } else {
+            let accept = Header::new(kind::ACCEPT, op.partner, id.bits());
+            self.post(accept, &[], None, false)?;
+        }
+        self.ops.table[id].stage = Stage::Accepted;
+        Ok(in_parts)
+    }
+
+    pub(super) fn ask_for_parts(&mut self, id: OpId) {
+        let Some(extra) = &mut self.ops.table[id].extra else { return };
+        let Asking { parts, unasked, .. } = &mut extra.asking;
+        let is_over =
+            |part: &mut Part| part.is_whole() || self.peer.path_named(part.link).is_none();
+        for part in Vec::from_iter(parts.extract_if(.., is_over)) {
+            if !part.is_whole() {
+                self.peer.invitations.remove(&part.id);
+                unasked.push(part.range);
+            }
+            part.exposure.revoke(self.lanes);
+        }
+        while self.ask_for_a_part(id) {}
+    }
+
+    /// The longest part for a path: on rails, its share of the message by speed.
+    fn part_len(&self, path: Path, message_len: usize) -> usize {
+        let lane = &self.lanes[path.lane];
+        let limit = lane.attributes.max_transfer.min(lane.largest_piece());
+        if self.peer.rails.is_none() {
+            return limit;
+        }
+        let total: f64 = self.peer.paths().map(|path| path.bytes_per_ns).sum();
+        let time_ns = (message_len as f64 / total).min(PART_NS);
+        ((time_ns * path.bytes_per_ns) as usize + 1)
+            .next_multiple_of(PAGE)
+            .max(SHORTEST_PART)
+            .min(limit)
+    }
+
+    /// Returns whether to go on.
+    fn ask_for_a_part(&mut self, id: OpId) -> bool {
+        let op = &mut self.ops.table[id];
+        let (accept, rest) = (Header::new(kind::ACCEPT, op.partner, id.bits()), op.len - op.eager);
+        let Asking { parts, unasked, halvings, .. } = &op.extra().asking;
+        let (Some(unasked), is_idle) = (unasked.last().cloned(), parts.is_empty()) else {
+            return false;
+        };
+        let load = |path: &Path| parts.iter().filter(|part| part.link == path.name).count();
+        let path = self.peer.paths().min_by_key(|path| (load(path), path.lane));
+        if path.is_some_and(|path| load(&path) == PARTS_PER_PATH) {
+            return false;
+        }
+
+        let (halvings, mut range, mut exposed) = (*halvings, unasked.clone(), None);
+        if let Some(path) = path {
+            let len = (self.part_len(path, rest).min(rest) >> halvings).max(1);
+            range.end = range.end.min(range.start + len);
+            // Never as shared memory: a peer's mapping of a caller's buffer could not be taken back.
+            // SAFETY: the op is live, and keeps the exposure until it is cleaned up.
+            exposed = unsafe {
+                self.ops.table[id].expose(
+                    (self.lanes, path),
+                    (&range, MemoryKind::Host),
+                    Access::WRITE,
+                )
+            };
+        }
+        let asking = &mut self.ops.table[id].extra().asking;
+        let (header, grant) = match exposed {
+            Some((exposure, grant)) => {
+                let part = self.peer.invite(id);
+                let (range, link) = (range.clone(), grant.link);
+                asking.parts.push(Part { id: part, range, link, arrived: 0, exposure });
+                asking.owes_done = self.peer.rails.is_some();
+                (Header { context: part, ..accept }, grant.to_bytes())
+            }
+            // The parts under way will free their share of the locked memory.
+            None if !is_idle => return false,
+            None if path.is_some() && range.len() >= 2 * SHORTEST_PART => {
+                asking.halvings += 1;
+                return true;
+            }
+            None => {
+                range = unasked.clone();
+                (accept, wire::Payload::new())
+            }
+        };
+        asking.unasked.pop();
+        asking.unasked.extend(Some(range.end..unasked.end).filter(|rest| !rest.is_empty()));
+        let span = Span { offset: range.start, len: range.len() };
+        self.tell(header, wire::join(&span, &grant), None);
+        true
+    }
+}
+
+impl Core {
+    pub(in crate::endpoint) fn on_data(
+        &mut self,
+        from: PeerId,
+        header: &Header,
+        data: &[u8],
+    ) -> Result<(), Fault> {
+        let offset = header.stamp as usize;
+        let (id, op) = match self.ops.named_by(from, header.tag) {
+            Some((id, op)) if op.is_receive() || op.role == Role::Query(WindowQuery::Get) => {
+                (id, op)
+            }
+            Some(_) => return Err(Fault::Protocol("it sent data that nobody asked for")),
+            // The op was cancelled.
+            None => return Ok(()),
+        };
+        if header.context == 0 {
+            return self.place(id, offset, data);
+        }
+        // If it is not found, it has been asked for again, or was written after all.
+        let mut parts = op.extra().asking.parts.iter_mut();
+        let Some(part) = parts.find(|part| part.id == header.context && !part.is_whole()) else {
+            return Ok(());
+        };
+        if !part.range.contains(&offset)
+            || data.len() > (part.range.end - offset).min(part.range.len() - part.arrived)
+        {
+            return Err(TOO_MUCH);
+        }
+        part.arrived += data.len();
+        let whole = part.is_whole().then(|| part.range.len());
+        op.write_at(offset, data)?;
+        if let Some(len) = whole {
+            self.peers[from].invitations.remove(&header.context);
+            self.count_part(id, len);
+        }
+        Ok(())
+    }
+
+    pub(in crate::endpoint) fn on_notified(&mut self, from: PeerId, value: u32) {
+        if let Some(id) = self.peers[from].invitations.remove(&value)
+            && let Some(op) = self.ops.live(id)
+            && let Some(part) = op.extra().asking.parts.iter_mut().find(|part| part.id == value)
+        {
+            part.arrived = part.range.len();
+            let len = part.arrived;
+            self.count_part(id, len);
+        }
+    }
+
+    fn count_part(&mut self, id: OpId, len: usize) {
+        let op = &mut self.ops.table[id];
+        let from = op.peer;
+        op.moved += len;
+        if op.moved >= op.len {
+            self.finish_receive(id);
+        } else if !op.extra().asking.unasked.is_empty() {
+            self.peers[from].urgent.push_back(Urgent::Fetch(id));
+            self.activate(from);
+        }
+    }
+
+    /// Ends a receive whose last bytes have arrived.
+    pub(in crate::endpoint) fn finish_receive(&mut self, id: OpId) {
+        let op = &self.ops.table[id];
+        if op.extra.as_ref().is_some_and(|extra| extra.asking.owes_done) {
+            let done = Header::new(kind::DONE, op.partner, verdict::SUCCESS.into());
+            self.tell(op.peer, done, &[], Some(id));
+        }
+        self.ops.succeed(id);
+    }
+}

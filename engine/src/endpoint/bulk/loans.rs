@@ -1,0 +1,178 @@
+//! Lending an op's buffer to a fabric, and taking it back.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use weftlink_transport::{Access, Capabilities, Local, Memory, MemoryKind, RegionId};
+
+use super::Grant;
+use crate::Result;
+use crate::endpoint::lane::Lane;
+use crate::endpoint::op::{Extra, Op};
+use crate::endpoint::peer::Path;
+use crate::endpoint::pinning::Pin;
+use crate::endpoint::{Endpoint, PeerId};
+
+/// The pins of an op's whole buffer, by lane. `None` is one that could not be had.
+#[derive(Default)]
+pub(in crate::endpoint) struct WholePins(SmallVec<[(usize, Option<Pin>); 1]>);
+
+/// Part of a buffer that a peer may read or write.
+pub(in crate::endpoint) struct Exposure {
+    lane: usize,
+    region: RegionId,
+    pin: Option<Pin>,
+}
+
+impl Exposure {
+    pub(super) fn revoke(self, lanes: &mut [Lane]) {
+        lanes[self.lane].transport.deregister(self.region);
+        lanes[self.lane].unpin(self.pin);
+    }
+}
+
+impl Op {
+    /// A region that holds this range of the buffer. It covers all of the buffer where that fits,
+    /// and otherwise the caller gets a pin of its own.
+    ///
+    /// # Safety
+    /// The op has not ended, and the range lies within its buffer.
+    unsafe fn pin(
+        &mut self,
+        (index, lane): (usize, &mut Lane),
+        range: &Range<usize>,
+    ) -> Option<(RegionId, Option<Pin>)> {
+        let (buffer, len) = (self.buffer, self.len);
+        let Lane { transport, pins, .. } = lane;
+        let whole = &mut self.extra().pins.0;
+        if len <= pins.largest_piece() && whole.iter().all(|(lane, _)| *lane != index) {
+            // SAFETY: every use of the region ends before the buffer goes back to its owner.
+            whole.push((index, unsafe { pins.pin(&mut **transport, buffer, len) }));
+        }
+        if let Some((_, Some(pin))) = whole.iter().find(|(lane, _)| *lane == index) {
+            return Some((pin.region(), None));
+        }
+        // SAFETY: as above.
+        let pin = unsafe { pins.pin(&mut **transport, buffer.add(range.start), range.len()) }?;
+        Some((pin.region(), Some(pin)))
+    }
+
+    /// Describes a range of the buffer as the local side of a read or a write.
+    ///
+    /// # Safety
+    /// As for [`pin`](Self::pin).
+    pub(super) unsafe fn local(
+        &mut self,
+        lanes: &mut [Lane],
+        lane: usize,
+        range: &Range<usize>,
+    ) -> Option<(Local, Option<Pin>)> {
+        let address = self.buffer.wrapping_add(range.start);
+        let local = Local { address, len: range.len(), region: None };
+        if !lanes[lane].attributes.needs_local_region {
+            return Some((local, None));
+        }
+        // SAFETY: the caller's promise.
+        let (region, pin) = unsafe { self.pin((lane, &mut lanes[lane]), range) }?;
+        Some((Local { region: Some(region), ..local }, pin))
+    }
+
+    /// Lets the peer use a range of the buffer through one link.
+    ///
+    /// # Safety
+    /// As for [`pin`](Self::pin). The exposure is revoked before the buffer goes back to its owner.
+    pub(in crate::endpoint) unsafe fn expose(
+        &mut self,
+        (lanes, path): (&mut [Lane], Path),
+        (range, kind): (&Range<usize>, MemoryKind<'_>),
+        access: Access,
+    ) -> Option<(Exposure, Grant)> {
+        let lane = &mut lanes[path.lane];
+        let (mut within, mut pin) = (None, None);
+        if lane.has(Capabilities::NEST) && lane.can_expose(&kind, access) {
+            // SAFETY: the caller's promise.
+            let pinned = unsafe { self.pin((path.lane, lane), range) }?;
+            (within, pin) = (Some(pinned.0), pinned.1);
+        }
+        let memory =
+            Memory { address: self.buffer.wrapping_add(range.start), len: range.len(), kind };
+        // SAFETY: the caller's promise.
+        let Some((region, key)) = (unsafe { lane.expose(&memory, within, access, path.link) })
+        else {
+            lane.unpin(pin);
+            return None;
+        };
+        Some((Exposure { lane: path.lane, region, pin }, Grant { link: path.name, key }))
+    }
+}
+
+impl Endpoint {
+    /// Ends the peer's access to an op's buffer.
+    pub(in crate::endpoint) fn revoke(&mut self, peer: PeerId, extra: &mut Extra) {
+        if let Some((exposure, _)) = extra.offered.take() {
+            exposure.revoke(&mut self.lanes);
+        }
+        for part in extra.asking.parts.drain(..) {
+            if let Some(peer) = self.core.peers.get_mut(peer) {
+                peer.invitations.remove(&part.id);
+            }
+            part.exposure.revoke(&mut self.lanes);
+        }
+    }
+
+    /// Gives back what a complete op had of the transports.
+    pub(in crate::endpoint) fn clean_up(
+        &mut self,
+        peer: PeerId,
+        mut extra: Box<Extra>,
+    ) -> Result<()> {
+        self.revoke(peer, &mut extra);
+        if let Some(reading) = extra.reading {
+            reading.loan.give_back(&mut self.lanes);
+        }
+        for loan in extra.supplying.writes.drain().filter_map(|write| write.loan) {
+            loan.give_back(&mut self.lanes);
+        }
+        for (lane, pin) in extra.pins.0 {
+            self.lanes[lane].unpin(pin);
+        }
+        extra.error.map_or(Ok(()), Err)
+    }
+}
+
+/// Both sides of a read or a write.
+pub(super) struct Loan {
+    pub(super) path: Path,
+    pub(super) local: Local,
+    pin: Option<Pin>,
+    pub(super) remote: weftlink_transport::RemoteId,
+}
+
+impl Loan {
+    /// Imports a peer's key to as many bytes as a range of an op's buffer has.
+    ///
+    /// # Safety
+    /// As for [`Op::pin`].
+    pub(super) unsafe fn new(
+        (lanes, path): (&mut [Lane], Path),
+        (op, range): (&mut Op, &Range<usize>),
+        key: &[u8],
+        access: Access,
+    ) -> Option<Self> {
+        let lane = Some(&mut lanes[path.lane]).filter(|lane| lane.can_take_buffers_back())?;
+        let remote = lane.transport.import(path.link, key).ok()?;
+        let is_enough = remote.access.contains(access) && remote.len >= range.len();
+        // SAFETY: the caller's promise.
+        let local = is_enough.then(|| unsafe { op.local(lanes, path.lane, range) });
+        let Some((local, pin)) = local.flatten() else {
+            lanes[path.lane].transport.release(remote.id);
+            return None;
+        };
+        Some(Self { path, local, pin, remote: remote.id })
+    }
+
+    pub(super) fn give_back(self, lanes: &mut [Lane]) {
+        lanes[self.path.lane].transport.release(self.remote);
+        lanes[self.path.lane].unpin(self.pin);
+    }
+}

@@ -1,0 +1,100 @@
+//! The receiver reads a message out of the sender's buffer.
+
+use weftlink_transport::{Access, Capabilities, Local, MemoryKind};
+
+use super::loans::Loan;
+use crate::endpoint::op::OpId;
+use crate::endpoint::pump::{Busy, Pump};
+use crate::wire::{Header, Payload, kind, verdict};
+
+/// The reads of a receive. While they hold it, the fabric may be using its buffer.
+pub(in crate::endpoint) struct Reading {
+    pub(super) loan: Loan,
+    posted: usize,
+    pub(super) failed: bool,
+}
+
+impl Pump<'_> {
+    /// The end of an offer: a key to read a long message with, or nothing if that would not pay.
+    pub(in crate::endpoint) fn grant_to_read(&mut self, id: OpId) -> Payload {
+        let op = &mut self.ops.table[id];
+        if op.len > self.lanes[self.peer.lane].eager_limit
+            && op.extra.as_ref().is_none_or(|extra| extra.offered.is_none())
+            && let Some(path) = self.peer.main_path()
+        {
+            let (lane, kind) =
+                (&self.lanes[path.lane], weftlink_memory::kind_of(op.buffer, op.len));
+            let is_mapped =
+                matches!(kind, MemoryKind::Shared { .. }) && lane.has(Capabilities::MAP);
+            // A read takes one rail, and registers all of the buffer at once.
+            let parts_are_better = (self.peer.rails.is_some() || op.len > lane.largest_piece())
+                && lane.can_expose(&MemoryKind::Host, Access::WRITE);
+            if is_mapped
+                || self.receiver_pulls
+                || lane.one_sided_is_faster(op.len) && !parts_are_better
+            {
+                // SAFETY: the op is live, and keeps the exposure until it is cleaned up.
+                let offered =
+                    unsafe { op.expose((self.lanes, path), (&(0..op.len), kind), Access::READ) };
+                if offered.is_some() {
+                    op.extra().offered = offered;
+                }
+            }
+        }
+        let offered = op.extra.as_ref().and_then(|extra| extra.offered.as_ref());
+        offered.map(|(_, grant)| grant.to_bytes()).unwrap_or_default()
+    }
+
+    /// Returns false if the message cannot be read, and has to be asked for.
+    pub(super) fn read_rest(&mut self, id: OpId) -> Result<bool, Busy> {
+        let op = &mut self.ops.table[id];
+        if let Some(grant) = op.extra.as_mut().and_then(|extra| extra.grant.take())
+            && op.combine.is_none()
+            && let Some(path) = self.peer.path_named(grant.link)
+        {
+            let rest = op.eager..op.len;
+            // SAFETY: the op is live.
+            let loan =
+                unsafe { Loan::new((self.lanes, path), (op, &rest), &grant.key, Access::READ) };
+            op.extra().reading = loan.map(|loan| Reading { loan, posted: 0, failed: false });
+        }
+
+        while let Some(reading) = self.ops.table[id].reading()
+            && !reading.failed
+            && reading.posted < reading.loan.local.len
+        {
+            let Loan { path, local, remote, .. } = reading.loan;
+            let lane = &mut self.lanes[path.lane];
+            let len = (local.len - reading.posted).min(lane.attributes.max_transfer);
+            let piece = Local { address: local.address.wrapping_add(reading.posted), len, ..local };
+            lane.warm();
+            let post = self.peer.path_named(path.name).and_then(|_| {
+                // SAFETY: the op is held until the read ends, or its link is aborted.
+                unsafe { lane.transport.read(piece, remote, reading.posted, id.token()) }.ok()
+            });
+            reading.failed = post.is_none();
+            if let Some(post) = post {
+                self.note(post, Some(id))?;
+                self.ops.table[id].reading().into_iter().for_each(|reading| reading.posted += len);
+            }
+        }
+
+        let op = &mut self.ops.table[id];
+        if op.holds > 0 {
+            // The last completion fetches again.
+            return Ok(true);
+        }
+        let Some(Reading { loan, failed, .. }) =
+            op.extra.as_mut().and_then(|extra| extra.reading.take())
+        else {
+            return Ok(false);
+        };
+        loan.give_back(self.lanes);
+        if !failed {
+            let done = Header::new(kind::DONE, op.partner, verdict::SUCCESS.into());
+            self.tell(done, Payload::new(), Some(id));
+            self.ops.succeed(id);
+        }
+        Ok(!failed)
+    }
+}
