@@ -304,6 +304,12 @@ struct completion {
     void *jetty;
 };
 
+// Both halves of urma_user_ctl have this form.
+struct control {
+    uint64_t address;
+    uint32_t length, opcode;
+};
+
 struct async_event {
     struct context *context;
     void *element;

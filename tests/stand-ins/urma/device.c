@@ -208,3 +208,20 @@ int urma_delete_context(struct context *context) {
     DISCARD(context);
     return 0;
 }
+
+// Only the choice of a bonding mode and level is modelled. It makes no difference here.
+int urma_user_ctl(struct context *context, struct control *in, struct control *out) {
+    enum { SET_BONDING_MODE = 7, STANDALONE = 0, MODES = 3, LEVELS = 2 };
+    if (!context || !in || !out) return EINVAL;
+    CHECK(context, CONTEXT);
+    if (in->opcode != SET_BONDING_MODE) fail("user control %u is not modelled", in->opcode);
+    if (RELEASE < RELEASE_b081 || !context->head.device->bonding)
+        broken("user control %u means something else to this provider", in->opcode);
+    const uint32_t *mode_and_level = (void *)in->address;
+    // The library turns each of the provider's refusals into the same status.
+    if (!mode_and_level || in->length != 8 || mode_and_level[0] >= MODES || mode_and_level[1] >= LEVELS ||
+        context->children)
+        return FAIL;
+    if (mode_and_level[0] != STANDALONE) fail("bonding modes with several paths are not modelled");
+    return 0;
+}

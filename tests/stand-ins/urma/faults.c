@@ -14,12 +14,14 @@ enum action {
     JFC_FAILS,
     JFR_FAILS,
     EID_CHANGES,
+    UNREGISTER_FAILS,
     BAD_STATUS,
     ACTIONS
 };
 
 static const char *const action_names[ACTIONS] = {
-    "port-down", "port-up", "fatal", "replug", "reset", "jetty-error", "jfc-error", "jfr-error", "eid-change", "error",
+    "port-down", "port-up",   "fatal",      "replug",           "reset", "jetty-error",
+    "jfc-error", "jfr-error", "eid-change", "unregister-error", "error",
 };
 
 enum { LOOK_EVERY_MS = 5 };
@@ -133,6 +135,7 @@ static void strike(struct context *context, enum action action) {
 static void change_device(const struct fault *fault) {
     struct device *device = fault->device;
     if (fault->action == BAD_STATUS) device->next_status = fault->status;
+    if (fault->action == UNREGISTER_FAILS) device->refuses_to_unregister = true;
     bool dies = fault->action == FATAL || fault->action == REPLUG;
     if (dies) device->dead = true;
     if (dies || fault->action == GO_DOWN || fault->action == COME_UP)

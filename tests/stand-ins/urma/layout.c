@@ -172,3 +172,7 @@ AT(completion, jetty, 72);
 SIZE(async_event, 32);
 AT(async_event, element, 8);
 AT(async_event, type, 16);
+
+SIZE(control, 16);
+AT(control, length, 8);
+AT(control, opcode, 12);

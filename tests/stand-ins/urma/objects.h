@@ -29,7 +29,7 @@ struct device {
     struct device_head head;
     unsigned index;
     bool bonding;
-    _Atomic bool dead, replugged;
+    _Atomic bool dead, replugged, refuses_to_unregister;
     _Atomic uint32_t next_status; // An injected error, for the next request.
     _Atomic uint64_t requests;
 };

@@ -50,6 +50,9 @@ struct segment *urma_register_seg(struct context *context, struct segment_cfg *c
 int urma_unregister_seg(struct segment *segment) {
     if (!segment) return EINVAL;
     ENTER(segment, REGISTERED);
+    if (segment->head.descriptor.flag.access != ACCESS_LOCAL_ONLY &&
+        atomic_exchange(&context->head.device->refuses_to_unregister, false))
+        return FAIL;
     _Atomic uint32_t *serial = &own_card->grants[segment->grant.index].serial;
     withdraw(serial);
     *serial = SERIAL_FREE;

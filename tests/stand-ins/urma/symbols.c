@@ -27,7 +27,6 @@ NOT_MODELLED(urma_advise_jetty)
 NOT_MODELLED(urma_unadvise_jetty)
 NOT_MODELLED(urma_alloc_token_id)
 NOT_MODELLED(urma_free_token_id)
-NOT_MODELLED(urma_user_ctl)
 NOT_MODELLED(urma_str_to_eid)
 
 // The stand-in writes no log.
