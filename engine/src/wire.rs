@@ -39,7 +39,8 @@ pub(crate) mod kind {
     /// expects, a [`beat`](super::beat).
     pub(crate) const BEAT: u8 = 12;
 
-    /// Bytes for a window: its id, the offset; the bytes.
+    /// Bytes for a window: its id, the offset, and in `context` 1 if they may overtake other
+    /// messages; the bytes.
     pub(crate) const PUT: u8 = 16;
     /// Any other use of a window: its id, the offset; a [`Query`](super::Query).
     pub(crate) const QUERY: u8 = 17;

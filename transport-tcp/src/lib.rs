@@ -11,6 +11,7 @@ mod links;
 mod outbox;
 mod readiness;
 mod regions;
+mod silence;
 mod socket;
 mod transport;
 mod wire;
@@ -36,6 +37,11 @@ impl Backend for Tcp {
     fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>> {
         let local_ip = options.local_ip.to_canonical();
         let interface = Interface::find(&device.name, local_ip)?;
-        Ok(Box::new(transport::TcpTransport::open(interface.ip(local_ip), interface.megabits())?))
+        let silence = silence::Silence::new(&options.settings)?;
+        Ok(Box::new(transport::TcpTransport::open(
+            interface.ip(local_ip),
+            interface.megabits(),
+            silence,
+        )?))
     }
 }

@@ -13,6 +13,7 @@ use weftlink_transport::{Error, ErrorKind, Event, LinkId, Result};
 use crate::link::{Arrival, Events, Link};
 use crate::readiness::{self, Interest, MAX_SCANNED, Ready, Watcher};
 use crate::regions::Regions;
+use crate::silence::Silence;
 use crate::socket;
 use crate::wire::Role;
 
@@ -45,6 +46,7 @@ pub(crate) struct Links {
     listener: Socket,
     instance: u64,
     watcher: Watcher,
+    silence: Silence,
     slots: Slab<Slot>,
     open: Vec<LinkId>,
     last_serial: u64,
@@ -61,13 +63,14 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    pub(crate) fn new(listener: Socket, instance: u64) -> Result<Self> {
+    pub(crate) fn new(listener: Socket, instance: u64, silence: Silence) -> Result<Self> {
         let watcher =
             Watcher::new(&listener).map_err(|cause| Error::system("make an epoll set", cause))?;
         Ok(Self {
             listener,
             instance,
             watcher,
+            silence,
             slots: Slab::new(),
             open: Vec::new(),
             last_serial: 0,
@@ -122,6 +125,9 @@ impl Links {
         instance: u64,
     ) -> LinkId {
         self.last_serial += 1;
+        if !peer.ip().is_loopback() {
+            self.silence.watch(&socket);
+        }
         let mut link = Box::new(Link::new(socket, peer, role, instance, self.last_serial));
         link.transmit(&mut self.events);
         let id =
@@ -188,6 +194,9 @@ impl Links {
         }
         if has_caller {
             self.accept();
+        }
+        if self.silence.is_check_due() {
+            self.stop_silent_links();
         }
         found |= !self.events.is_empty() || !self.turns.is_empty();
         if !found && !self.is_watching() && !self.open.is_empty() {
@@ -278,6 +287,19 @@ impl Links {
             }
             link.next_arrival(regions, events)
         })
+    }
+
+    fn stop_silent_links(&mut self) {
+        for &id in &self.open {
+            if let Slot::Open { link, .. } = &mut self.slots[id.0 as usize]
+                && let Some(cause) = self.silence.check(&link.socket)
+            {
+                let cause = Error::new(ErrorKind::Closed, format_args!("{} {cause}", link.peer));
+                link.stop(&cause, &mut self.events);
+                // Its turn delivers what has come, and then finds the end of the stream.
+                self.turns.push_back(Turn { id, socket_used: false });
+            }
+        }
     }
 
     fn accept(&mut self) {

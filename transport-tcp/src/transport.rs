@@ -12,6 +12,7 @@ use weftlink_transport::{
 use crate::address::Address;
 use crate::links::Links;
 use crate::regions::{Import, Imports, Regions};
+use crate::silence::Silence;
 use crate::socket::{self, Span};
 use crate::wire::{MAX_PAYLOAD, Role};
 
@@ -29,7 +30,7 @@ pub(crate) struct TcpTransport {
 }
 
 impl TcpTransport {
-    pub(crate) fn open(ip: IpAddr, megabits: Option<u32>) -> Result<Self> {
+    pub(crate) fn open(ip: IpAddr, megabits: Option<u32>, silence: Silence) -> Result<Self> {
         let wire_bytes_per_ns = megabits.map_or(f64::MAX, |speed| f64::from(speed) / 8000.0);
         // Both lines are slowed alike, for a write saves the same copy on any wire.
         let slowed = |cost: CostLine| CostLine {
@@ -48,7 +49,7 @@ impl TcpTransport {
             attributes,
             address,
             encoded_address: address.encode(),
-            links: Links::new(listener, address.instance)?,
+            links: Links::new(listener, address.instance, silence)?,
             regions: Regions::new(),
             imports: Imports::new(),
         })

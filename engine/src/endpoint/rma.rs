@@ -154,7 +154,9 @@ impl Pump<'_> {
                 Header::new(kind::PUT, op.envelope.tag, op.envelope.stamp + op.moved as u64);
             // SAFETY: the op is live, and the transport copies the fragment.
             let fragment = unsafe { op.fragment(op.moved, op.len, self.lane().fragment) };
-            self.post(header, fragment, Some(id), false)?;
+            let route = if op.len > fragment.len() { Route::Any } else { Route::Main };
+            let header = Header { context: (route == Route::Any).into(), ..header };
+            self.post_by(route, (header, fragment), Some(id), false)?;
             self.ops.table[id].moved += fragment.len();
         }
         self.ops.succeed(id);

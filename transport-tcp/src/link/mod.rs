@@ -38,7 +38,7 @@ pub(crate) struct Link {
     pub(crate) socket: Socket,
     /// Unlike its id, this is never used again.
     pub(crate) serial: u64,
-    peer: SocketAddr,
+    pub(crate) peer: SocketAddr,
     connected: bool,
     /// Why nothing more can be sent. What the peer sent before is still received.
     broken: Option<Error>,

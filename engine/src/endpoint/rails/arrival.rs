@@ -45,7 +45,7 @@ impl Core {
             self.deliver_early_messages(from)?;
         } else if rails.received.has_seen(&header) {
             rails.owed_weight += weight(payload.len());
-        } else if header.kind == kind::DATA {
+        } else if matches!((header.kind, header.context), (kind::DATA, _) | (kind::PUT, 1)) {
             // It says where it belongs, so it need not wait. A message that does nothing keeps its
             // place and its length.
             let nothing = Header::new(kind::CREDIT, 0, payload.len() as u64);
