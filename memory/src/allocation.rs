@@ -15,6 +15,8 @@ use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::{Pid, Resource, getpid, getrlimit};
 use weftlink_transport::{Error, ErrorKind, MemoryKind, Result};
 
+use crate::watch::Process;
+
 struct Arena {
     /// A forked child must not allocate from its parent's file, nor free what is in it.
     owner: Pid,
@@ -109,8 +111,12 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        let start = self.address.addr().get();
+        if let Some(process) = Process::existing() {
+            process.journal.lock().push(start..start + self.mapped_len);
+        }
         if let Some(arena) = arena().as_mut().filter(|arena| arena.owner == getpid())
-            && let Some(part) = arena.live.remove(&self.address.addr().get())
+            && let Some(part) = arena.live.remove(&start)
         {
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             // If this fails, the pages merely stay until the process ends.
@@ -135,9 +141,18 @@ pub fn kind_of(address: *const u8, len: usize) -> MemoryKind<'static> {
     arena().as_ref().and_then(find).unwrap_or(MemoryKind::Host)
 }
 
+/// The addresses of the [`Allocation`] that holds all of a range, if this process made one.
+pub(crate) fn allocation_around(range: &Range<usize>) -> Option<Range<usize>> {
+    let arena = arena();
+    let arena = arena.as_ref().filter(|arena| arena.owner == getpid())?;
+    let (&start, part) = arena.live.range(..=range.start).next_back()?;
+    Some(start..start + (part.end - part.start) as usize).filter(|whole| range.end <= whole.end)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cache::tests::alone;
 
     fn place(
         allocation: &Allocation,
@@ -152,6 +167,7 @@ mod tests {
 
     #[test]
     fn the_file_shows_what_the_owner_wrote_until_it_is_freed() {
+        let _alone = alone();
         let allocation = Allocation::new(10_000).unwrap();
         // SAFETY: within the allocation.
         unsafe { allocation.as_ptr().add(9_000).write(42) };
@@ -169,6 +185,7 @@ mod tests {
 
     #[test]
     fn other_memory_is_not_taken_for_shared() {
+        let _alone = alone();
         let allocation = Allocation::new(1).unwrap();
         assert!(place(&allocation, 0, allocation.mapped_len).is_some());
         assert!(place(&allocation, 1, allocation.mapped_len).is_none());

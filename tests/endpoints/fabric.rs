@@ -11,7 +11,7 @@ use crate::common::{devices_of, is_long_run, named_backend, scaled};
 
 /// `sample` in the default run, and `full` in the long one. A slow machine does fewer.
 pub(crate) fn how_many(sample: u64, full: u64) -> u64 {
-    scaled(if is_long_run() { full } else { sample } as usize, 1) as u64
+    scaled(if is_long_run() { full } else { sample } as usize, sample.div_ceil(3) as usize) as u64
 }
 
 /// The options of the next endpoint. A named backend also gets the user's settings.

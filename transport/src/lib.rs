@@ -20,6 +20,8 @@ pub mod fence;
 pub mod interfaces;
 mod memory;
 pub mod settings;
+#[doc(hidden)]
+pub mod thread;
 mod transport;
 
 pub use attributes::{Attributes, Capabilities, CostLine};

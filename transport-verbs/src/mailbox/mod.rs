@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use rustix::event::{EventfdFlags, eventfd};
+use weftlink_transport::thread::spawn_without_signals;
 use weftlink_transport::{Error, Result};
 
 use self::courier::Courier;
@@ -87,7 +88,7 @@ impl Mailbox {
         };
         let shared = Arc::new(Shared { incoming: Tray::new()?, outgoing: Tray::new()? });
         let courier = Courier::new(socket, address, shared.clone(), patience);
-        let courier = spawn_without_signals(|| courier.run())
+        let courier = spawn_without_signals("weftlink-verbs", || courier.run())
             .map_err(|cause| Error::system("start a thread", cause))?;
         let creator = Creator::this_process();
         Ok(Self { address, shared, courier: Some(courier), creator, letters_sent: 0 })
@@ -134,18 +135,5 @@ impl Drop for Mailbox {
         } else {
             std::mem::forget(courier);
         }
-    }
-}
-
-/// The host program may count on its own threads getting every signal.
-fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
-    // SAFETY: zeros are a valid set, and this thread's mask is put back.
-    unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = std::thread::Builder::new().name("weftlink-verbs".into()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread
     }
 }

@@ -1,0 +1,45 @@
+//! The locked memory that all caches of a process share.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+#[derive(Default)]
+pub(crate) struct Budget {
+    /// A page counts once for each region that has it, as it does against `ulimit -l`.
+    held: AtomicUsize,
+    /// A cache cannot reach another's transport, so it raises this and the others let go.
+    pleas: AtomicUsize,
+}
+
+impl Budget {
+    pub(super) fn take(&self, bytes: usize, limit: usize) -> bool {
+        let add = |held: usize| held.checked_add(bytes).filter(|&held| held <= limit);
+        self.held.fetch_update(Relaxed, Relaxed, add).is_ok()
+    }
+
+    pub(super) fn give_back(&self, bytes: usize) {
+        self.held.fetch_sub(bytes, Relaxed);
+    }
+
+    pub(super) fn plead(&self) {
+        self.pleas.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn pleas(&self) -> usize {
+        self.pleas.load(Relaxed)
+    }
+}
+
+/// How many bytes this process may pin, unless there is no limit.
+pub(super) fn memlock_limit() -> Option<usize> {
+    // The capability lifts the limit, but not inside a user namespace.
+    let is_exempt = || {
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+            && std::fs::read_to_string("/proc/self/uid_map")
+                .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+    };
+    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt())?.try_into().ok()
+}
