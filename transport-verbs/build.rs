@@ -14,7 +14,10 @@ fn main() {
         .header_contents("wrapper.h", "#include <infiniband/verbs.h>")
         .allowlist_function(FUNCTIONS)
         .allowlist_var("IBV_.*")
-        .allowlist_type("ibv_(access_flags|send_flags|qp_attr_mask|gid_type|port_attr)")
+        .allowlist_type(
+            "ibv_(access_flags|send_flags|qp_attr_mask|gid_type|port_attr|device_cap_flags)|\
+             ib_uverbs_query_port_flags",
+        )
         .dynamic_library_name("Library")
         .dynamic_link_require_all(true)
         .prepend_enum_name(false)

@@ -15,6 +15,8 @@ pub(crate) struct Config {
     pub(crate) service_level: u8,
     pub(crate) traffic_class: u8,
     relaxed_ordering: bool,
+    /// `None` leaves it to the device.
+    pub(crate) memory_windows: Option<bool>,
     /// A packet is sent again after 4.096 µs times two to this power.
     pub(crate) ack_timeout: u8,
     pub(crate) connect_timeout: Duration,
@@ -43,6 +45,7 @@ impl Config {
             service_level: number("WEFTLINK_VERBS_SERVICE_LEVEL", 0..=15)?.unwrap_or(0),
             traffic_class: number("WEFTLINK_VERBS_TRAFFIC_CLASS", 0..=255)?.unwrap_or(0),
             relaxed_ordering: number("WEFTLINK_VERBS_RELAXED_ORDERING", 0..=1)? != Some(0),
+            memory_windows: number("WEFTLINK_VERBS_MEMORY_WINDOWS", 0..=1)?.map(|on| on == 1),
             // Zero would mean never, and a dead peer would go unnoticed.
             ack_timeout: number("WEFTLINK_VERBS_ACK_TIMEOUT", 1..=31)?.unwrap_or(17),
             connect_timeout: settings

@@ -17,6 +17,7 @@ mod regions;
 mod tests;
 mod transport;
 mod wake;
+mod windows;
 mod wire;
 
 use std::cmp::Reverse;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weftlink_transport::{Error, Token};
 
@@ -41,6 +41,15 @@ pub(crate) enum Request {
     Complete(Token),
 }
 
+/// A link whose port has been down must show that it still works.
+#[derive(Clone, Copy)]
+pub(crate) struct Trial {
+    /// When the port went down, or was seen to be back.
+    pub(crate) since: Instant,
+    /// Once it is back, the requests before this id have to end.
+    pub(crate) next_id: Option<u64>,
+}
+
 pub(crate) struct Link {
     pub(crate) state: State,
     pub(crate) queue_pair: Option<QueuePair>,
@@ -54,6 +63,7 @@ pub(crate) struct Link {
     pub(crate) was_heard: bool,
     /// Set once a message is lost, so that none after it is delivered.
     pub(crate) is_garbled: bool,
+    pub(crate) trial: Option<Trial>,
     pub(crate) slots_held: usize,
     requests: VecDeque<Request>,
     /// The id of the first of the `requests`. The others count on from it.
@@ -73,6 +83,7 @@ impl Link {
             cause: None,
             was_heard: true,
             is_garbled: false,
+            trial: None,
             slots_held: 0,
             requests: VecDeque::with_capacity(DEPTH),
             first_id: 0,
@@ -146,6 +157,15 @@ impl Link {
         self.requests.len()
     }
 
+    #[inline]
+    pub(crate) fn next_id(&self) -> u64 {
+        self.first_id + self.requests.len() as u64
+    }
+
+    pub(crate) fn has_ended_all_before(&self, id: u64) -> bool {
+        self.first_id >= id
+    }
+
     /// Whether completions will come for all that is under way.
     pub(crate) fn is_all_signalled(&self) -> bool {
         self.unsignalled == 0
@@ -154,7 +174,7 @@ impl Link {
     /// Records a request. Returns its id, and whether it is to ask for a completion.
     #[inline]
     pub(crate) fn begin(&mut self, request: Request, must_signal: bool) -> (u64, bool) {
-        let id = self.first_id + self.requests.len() as u64;
+        let id = self.next_id();
         self.requests.push_back(request);
         let signals = must_signal || self.unsignalled + 1 == SIGNAL_EVERY;
         self.unsignalled = if signals { 0 } else { self.unsignalled + 1 };

@@ -34,6 +34,9 @@ pub(crate) struct Route {
     pub(crate) mtu: sys::ibv_mtu,
     pub(crate) max_message: usize,
     gid_index: u8,
+    gid_table_len: usize,
+    /// Whether packets need a routing header, as on RoCE and on virtual InfiniBand ports.
+    is_global: bool,
     service_level: u8,
     traffic_class: u8,
 }
@@ -190,6 +193,9 @@ impl Route {
             mtu: attributes.active_mtu,
             max_message: attributes.max_msg_sz as usize,
             gid_index,
+            gid_table_len: attributes.gid_tbl_len as usize,
+            is_global: is_ethernet
+                || u32::from(attributes.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
             service_level: config.service_level,
             traffic_class: config.traffic_class,
         })
@@ -199,18 +205,29 @@ impl Route {
         self.context.query_port(self.port).is_ok_and(|port| port.state == sys::IBV_PORT_ACTIVE)
     }
 
+    /// An address that leaves with its port can return to another entry of the table.
+    fn current_gid_index(&self) -> u8 {
+        let is_ours = |&index: &u8| {
+            self.context.query_gid(self.port, index).is_some_and(|(gid, kind)| {
+                gid == self.gid && (kind == sys::IBV_GID_TYPE_ROCE_V2) == self.network.is_roce_v2()
+            })
+        };
+        let table = (0..=u8::MAX).take(self.gid_table_len);
+        [self.gid_index].into_iter().chain(table).find(is_ours).unwrap_or(self.gid_index)
+    }
+
     pub(crate) fn path_to(&self, peer: &Address) -> sys::ibv_ah_attr {
         sys::ibv_ah_attr {
             grh: sys::ibv_global_route {
                 dgid: sys::ibv_gid { raw: peer.gid },
                 flow_label: 0,
-                sgid_index: self.gid_index,
+                sgid_index: self.current_gid_index(),
                 hop_limit: HOP_LIMIT,
                 traffic_class: self.traffic_class,
             },
             dlid: peer.lid,
             sl: self.service_level,
-            is_global: (self.network != Network::INFINIBAND).into(),
+            is_global: self.is_global.into(),
             port_num: self.port,
             ..Default::default()
         }

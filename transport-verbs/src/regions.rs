@@ -8,13 +8,25 @@ use weftlink_transport::{
 };
 
 use crate::ibv::{Domain, Registration, sys};
+use crate::windows::{Binding, Windows};
 use crate::wire::{self, End, RegionKey, VERSION};
 
 /// A region's base keeps these bits of its address, so that the device can use huge pages.
 const HUGE_PAGE_MASK: u64 = (2 << 20) - 1;
 
+enum Backing {
+    Own {
+        registration: Arc<Registration>,
+        takes_windows: bool,
+    },
+    /// A part of another region.
+    Window(Binding),
+}
+
 struct Region {
-    registration: Registration,
+    backing: Backing,
+    /// The address by which work requests name the first byte.
+    base: u64,
     address: usize,
     len: usize,
     access: Access,
@@ -28,6 +40,7 @@ pub(crate) struct Import {
 pub(crate) struct Regions {
     own: SlotMap<DefaultKey, Region>,
     imports: SlotMap<DefaultKey, Import>,
+    windows: Option<Windows>,
     domain: Arc<Domain>,
     ordering: sys::ibv_access_flags,
 }
@@ -46,9 +59,31 @@ fn choose_base(address: u64, access: Access) -> Result<u64> {
     Ok((crate::random()? >> 1 & !HUGE_PAGE_MASK) | (address & HUGE_PAGE_MASK))
 }
 
+fn remote_flags(access: Access) -> sys::ibv_access_flags {
+    let rights = [
+        (Access::READ, sys::IBV_ACCESS_REMOTE_READ),
+        (Access::WRITE, sys::IBV_ACCESS_REMOTE_WRITE),
+        (Access::ATOMIC, sys::IBV_ACCESS_REMOTE_ATOMIC),
+    ];
+    let granted = rights.into_iter().filter(|(right, _)| access.contains(*right));
+    granted.fold(0, |flags, (_, flag)| flags | flag)
+}
+
+impl Region {
+    /// The address by which work requests name these bytes, if it holds them.
+    fn locate(&self, address: *mut u8, len: usize) -> Option<u64> {
+        let offset = address.addr().checked_sub(self.address)?;
+        (offset.checked_add(len)? <= self.len).then_some(self.base + offset as u64)
+    }
+}
+
 impl Regions {
-    pub(crate) fn new(domain: Arc<Domain>, ordering: sys::ibv_access_flags) -> Self {
-        Self { own: SlotMap::new(), imports: SlotMap::new(), domain, ordering }
+    pub(crate) fn new(
+        domain: Arc<Domain>,
+        windows: Option<Windows>,
+        ordering: sys::ibv_access_flags,
+    ) -> Self {
+        Self { own: SlotMap::new(), imports: SlotMap::new(), windows, domain, ordering }
     }
 
     /// # Safety
@@ -58,32 +93,70 @@ impl Regions {
         memory: &Memory<'_>,
         access: Access,
     ) -> Result<RegionId> {
-        let rights = [
-            (Access::READ, sys::IBV_ACCESS_REMOTE_READ),
-            (Access::WRITE, sys::IBV_ACCESS_REMOTE_WRITE),
-            (Access::ATOMIC, sys::IBV_ACCESS_REMOTE_ATOMIC),
-        ];
-        let granted = rights.into_iter().filter(|(right, _)| access.contains(*right));
-        let flags = granted.fold(self.ordering, |flags, (_, flag)| flags | flag);
+        let flags = self.ordering | remote_flags(access);
         let base = choose_base(memory.address as u64, access)?;
         // SAFETY: the caller's promise. The device writes locally only where a post tells it to.
         let register = |flags| unsafe {
             Registration::new(&self.domain, (memory.address, memory.len), base, flags)
         };
-        let registration = register(flags | sys::IBV_ACCESS_LOCAL_WRITE)
+        let mut takes_windows = access.is_empty() && self.windows.is_some();
+        let binding = if takes_windows { sys::IBV_ACCESS_MW_BIND } else { 0 };
+        let registration = register(flags | binding | sys::IBV_ACCESS_LOCAL_WRITE)
             .or_else(|cause| match cause.raw_os_error() {
-                // Read-only memory can still be a source.
-                Some(libc::EFAULT) if Access::READ.contains(access) => register(flags),
+                // Read-only memory can still be a source. To the kernel, a window is a writer.
+                Some(libc::EFAULT) if Access::READ.contains(access) => {
+                    takes_windows = false;
+                    register(flags)
+                }
                 _ => Err(cause),
             })
             .map_err(|cause| Registration::failure(memory.len, cause))?;
-        let region =
-            Region { registration, address: memory.address as usize, len: memory.len, access };
-        Ok(RegionId(self.own.insert(region).data().as_ffi()))
+        let backing = Backing::Own { registration: Arc::new(registration), takes_windows };
+        Ok(self.insert(backing, base, memory, access))
+    }
+
+    /// # Safety
+    /// As for [`register`](Self::register).
+    pub(crate) unsafe fn register_within(
+        &mut self,
+        pinned: RegionId,
+        memory: &Memory<'_>,
+        access: Access,
+    ) -> Result<RegionId> {
+        let outside = || Error::new(ErrorKind::Invalid, "a part must lie in its pinned region");
+        let base = self.region(pinned)?.locate(memory.address, memory.len).ok_or_else(outside)?;
+        // SAFETY: the caller's promise, for both calls.
+        unsafe {
+            if let Backing::Own { registration, takes_windows: true } =
+                &self.own[slot(pinned.0)].backing
+                && let Some(windows) = &mut self.windows
+                && let Some(binding) =
+                    windows.bind(registration, (base, memory.len), remote_flags(access))
+            {
+                return Ok(self.insert(Backing::Window(binding), base, memory, access));
+            }
+            self.register(memory, access)
+        }
+    }
+
+    fn insert(
+        &mut self,
+        backing: Backing,
+        base: u64,
+        memory: &Memory<'_>,
+        access: Access,
+    ) -> RegionId {
+        let (address, len) = (memory.address.addr(), memory.len);
+        RegionId(self.own.insert(Region { backing, base, address, len, access }).data().as_ffi())
     }
 
     pub(crate) fn deregister(&mut self, region: RegionId) {
-        self.own.remove(slot(region.0));
+        if let Some(Region { backing: Backing::Window(binding), .. }) =
+            self.own.remove(slot(region.0))
+            && let Some(windows) = &mut self.windows
+        {
+            windows.unbind(binding);
+        }
     }
 
     fn region(&self, id: RegionId) -> Result<&Region> {
@@ -94,13 +167,16 @@ impl Regions {
 
     /// Makes a key for the peer of our end of a link.
     pub(crate) fn export(&self, region: RegionId, end: End) -> Result<Key> {
-        let Region { registration, len, access, .. } = self.region(region)?;
+        let Region { backing, base, len, access, .. } = self.region(region)?;
         let key = RegionKey {
             version: VERSION,
             access: access.bits(),
             unused: [0; _],
-            remote_key: registration.remote_key,
-            base: registration.base,
+            remote_key: match backing {
+                Backing::Own { registration, .. } => registration.remote_key,
+                Backing::Window(binding) => binding.window.remote_key(),
+            },
+            base: *base,
             len: *len as u64,
             end: end.opposite(),
         };
@@ -160,12 +236,12 @@ impl Regions {
         }
         let outside =
             || Error::new(ErrorKind::Invalid, "a local buffer must lie in a registered region");
-        let Region { registration, address, len, .. } =
-            self.region(local.region.ok_or_else(outside)?)?;
-        let offset = (local.address as usize).checked_sub(*address);
-        let offset =
-            offset.filter(|offset| offset.saturating_add(local.len) <= *len).ok_or_else(outside)?;
-        let addr = registration.base + offset as u64;
+        let region = self.region(local.region.ok_or_else(outside)?)?;
+        let (Backing::Own { registration, .. }, Some(addr)) =
+            (&region.backing, region.locate(local.address, local.len))
+        else {
+            return Err(outside());
+        };
         Ok(sys::ibv_sge { addr, length: local.len as u32, lkey: registration.local_key })
     }
 }

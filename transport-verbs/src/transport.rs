@@ -13,12 +13,15 @@ use crate::ibv::{Domain, sys};
 use crate::links::{Links, Operation, Transfer};
 use crate::port::Port;
 use crate::regions::Regions;
+use crate::windows::Windows;
 use crate::wire::{self, Address, MAX_PAYLOAD};
 
-// Estimates, not yet measured on an adapter. Beyond the wire, a message pays for being copied, and
-// a transfer for registering its buffers. The lines cross at about 1 MiB.
+// Estimates, not yet measured on an adapter. Beyond the wire, a message pays for being copied.
 const MESSAGE_OVERHEAD: CostLine = CostLine { fixed_ns: 1_500.0, bytes_per_ns: 10.0 };
-const TRANSFER_OVERHEAD: CostLine = CostLine { fixed_ns: 60_000.0, bytes_per_ns: 25.0 };
+/// A transfer pays for a window, and for the buffers that miss the cache. It wins from 100 KiB.
+const WINDOW_OVERHEAD: CostLine = CostLine { fixed_ns: 10_000.0, bytes_per_ns: 60.0 };
+/// Without windows, one end registers every time. It wins from 500 KiB.
+const REGISTERING_OVERHEAD: CostLine = CostLine { fixed_ns: 40_000.0, bytes_per_ns: 40.0 };
 /// What a port that does not give its speed is taken to have.
 const SLOWEST_MEGABITS: u32 = 1_000;
 
@@ -45,7 +48,6 @@ impl VerbsTransport {
             Capabilities::ORDERED | Capabilities::REVOKE | Capabilities::ABORT;
         attributes.max_transfer = route.max_message.min(1 << 30);
         attributes.needs_local_region = true;
-        attributes.one_sided_cost = with_wire(TRANSFER_OVERHEAD);
 
         let mut access = Access::all();
         access.set(Access::ATOMIC, route.context.limits.atomic_cap != sys::IBV_ATOMIC_NONE);
@@ -55,12 +57,27 @@ impl VerbsTransport {
         }
         let domain = Domain::new(route.context.clone())?;
         let links = Links::new(&domain, route, config)?;
-        Ok(Self {
-            links,
-            regions: Regions::new(domain, config.ordering_flag()),
-            attributes,
-            access,
-        })
+        // Soft-RoCE checks neither a window's bounds, nor that no packet is using it as it ends.
+        let wants_windows = config.memory_windows.unwrap_or(!route.context.is_soft_roce());
+        let windows = (wants_windows && route.context.has_windows()).then(|| {
+            Windows::open(&domain, route, *links.address())
+                .inspect_err(|cause| log::info!("{} uses no memory windows: {cause}", port.name()))
+        });
+        let windows = windows.and_then(Result::ok);
+        attributes.capabilities.set(Capabilities::NEST, windows.is_some());
+        attributes.one_sided_cost =
+            with_wire(if windows.is_some() { WINDOW_OVERHEAD } else { REGISTERING_OVERHEAD });
+        let regions = Regions::new(domain, windows, config.ordering_flag());
+        Ok(Self { links, regions, attributes, access })
+    }
+
+    fn check_offered(&self, memory: &Memory<'_>, access: Access) -> Result<()> {
+        let offered = self.remote_access(&memory.kind);
+        if offered.is_empty() || !offered.contains(access) {
+            let cause = format_args!("this port registers only host memory, for {:?}", self.access);
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        Ok(())
     }
 
     /// # Safety
@@ -98,8 +115,8 @@ impl VerbsTransport {
 }
 
 // SAFETY: the device checks every remote access against a registration, and uses a local buffer
-// only for the request that names it. Deregistering and destroying a queue pair both return only
-// once the device has let go, and `disconnect` and dropping do the latter at once.
+// only for the request that names it. Deregistering, unbinding and destroying a queue pair all
+// return only once the device has let go, and `disconnect` and dropping do the last at once.
 unsafe impl Transport for VerbsTransport {
     fn attributes(&self) -> &Attributes {
         &self.attributes
@@ -172,13 +189,20 @@ unsafe impl Transport for VerbsTransport {
     }
 
     unsafe fn register(&mut self, memory: &Memory<'_>, access: Access) -> Result<RegionId> {
-        let offered = self.remote_access(&memory.kind);
-        if offered.is_empty() || !offered.contains(access) {
-            let cause = format_args!("this port registers only host memory, for {:?}", self.access);
-            return Err(Error::new(ErrorKind::Unsupported, cause));
-        }
+        self.check_offered(memory, access)?;
         // SAFETY: the caller's promise.
         unsafe { self.regions.register(memory, access) }
+    }
+
+    unsafe fn register_within(
+        &mut self,
+        pinned: RegionId,
+        memory: &Memory<'_>,
+        access: Access,
+    ) -> Result<RegionId> {
+        self.check_offered(memory, access)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.regions.register_within(pinned, memory, access) }
     }
 
     fn deregister(&mut self, region: RegionId) {

@@ -40,6 +40,10 @@ impl Network {
     const ROCE_V2_LINK_LOCAL: Self = Self(4);
     pub(crate) const ROCE_V1: Self = Self(5);
 
+    pub(crate) fn is_roce_v2(self) -> bool {
+        (Self::ROCE_V2_IPV4..=Self::ROCE_V2_LINK_LOCAL).contains(&self)
+    }
+
     pub(crate) fn roce_v2(gid: [u8; 16]) -> Self {
         match Ipv6Addr::from(gid) {
             ip if ip.to_ipv4_mapped().is_some() => Self::ROCE_V2_IPV4,

@@ -183,8 +183,8 @@ pub unsafe trait Transport: Send {
         Access::empty()
     }
 
-    /// Registers memory. With empty `access` the region serves only as a [`Local`] buffer.
-    /// Regions may overlap.
+    /// Registers memory. With empty `access` the region serves only as a [`Local`] buffer,
+    /// and may outlast its memory's mapping. Regions may overlap.
     ///
     /// # Errors
     /// [`Unsupported`](ErrorKind::Unsupported) if `access` exceeds

@@ -58,6 +58,17 @@ impl Loop {
         }
     }
 
+    /// Pins the local buffer, and registers its first `len` bytes within that.
+    fn pin_and_part(&mut self, len: usize) -> (RegionId, RegionId) {
+        let whole = Memory { address: self.local.address, len: Self::LEN, kind: MemoryKind::Host };
+        // SAFETY: the memory is dropped after the transport.
+        unsafe {
+            let pinned = self.transport.register(&whole, Access::empty()).unwrap();
+            let part = Memory { len, ..whole };
+            (pinned, self.transport.register_within(pinned, &part, Access::WRITE).unwrap())
+        }
+    }
+
     fn region(&self) -> RegionId {
         self.local.region.unwrap()
     }
@@ -100,7 +111,7 @@ fn it_reorders_and_is_busy_and_pending() {
 #[test]
 fn the_builder_overrides_the_seed() {
     let backend = Chaos::new(Arc::new(Tcp), 1)
-        .hidden_capabilities(Capabilities::REVOKE)
+        .hidden_capabilities(Capabilities::REVOKE | Capabilities::NEST)
         .hidden_access(Access::empty())
         .hidden_wait_handle(false)
         .max_payload(3000)
@@ -159,6 +170,37 @@ fn without_abort_a_disconnect_does_not_free_an_import() {
     own.leave_a_write_pending();
     own.transport.disconnect(own.link);
     own.transport.release(own.remote);
+}
+
+#[test]
+#[should_panic(expected = "a part lies outside")]
+fn a_part_outside_its_pinned_region_panics() {
+    Loop::new(over_tcp()).pin_and_part(Loop::LEN + 1);
+}
+
+#[test]
+#[should_panic(expected = "is not pinned")]
+fn a_part_of_a_region_that_gives_access_panics() {
+    let mut own = Loop::new(over_tcp());
+    let part = Memory { address: own.local.address, len: 1, kind: MemoryKind::Host };
+    // SAFETY: the memory is dropped after the transport.
+    let _ = unsafe { own.transport.register_within(own.region(), &part, Access::WRITE) };
+}
+
+#[test]
+#[should_panic(expected = "deregistered before a part of it")]
+fn deregistering_a_pinned_region_before_its_part_panics() {
+    let mut own = Loop::new(over_tcp());
+    let (pinned, _) = own.pin_and_part(1);
+    own.transport.deregister(pinned);
+}
+
+#[test]
+#[should_panic(expected = "serves only to be exported")]
+fn a_part_as_a_local_region_panics() {
+    let mut own = Loop::new(over_tcp());
+    own.local.region = Some(own.pin_and_part(Loop::LEN).1);
+    let _ = own.write();
 }
 
 #[test]

@@ -24,7 +24,8 @@ pub(crate) enum DeviceEvent {
     QueuePairFailed(u32, String),
     /// The device, or a queue that all links share, has failed.
     Fatal(String),
-    /// This includes a port going down, which links outlast if it returns in time.
+    /// This port has gone down. Links outlast that if it returns in time.
+    PortDown(u8),
     Other,
 }
 
@@ -86,6 +87,14 @@ impl Context {
         unsafe { (*(*self.as_ptr()).device).transport_type == sys::IBV_TRANSPORT_IB }
     }
 
+    pub(crate) fn has_windows(&self) -> bool {
+        self.limits.device_cap_flags & sys::IBV_DEVICE_MEM_WINDOW != 0
+    }
+
+    pub(crate) fn is_soft_roce(&self) -> bool {
+        self.limits.vendor_id == 0xff_ffff
+    }
+
     pub(crate) fn query_port(&self, port: u8) -> io::Result<sys::ibv_port_attr> {
         let mut attributes = sys::ibv_port_attr::default();
         let into = (&raw mut attributes).cast();
@@ -142,6 +151,7 @@ impl Context {
                 sys::IBV_EVENT_DEVICE_FATAL | sys::IBV_EVENT_CQ_ERR | sys::IBV_EVENT_SRQ_ERR => {
                     DeviceEvent::Fatal(what())
                 }
+                sys::IBV_EVENT_PORT_ERR => DeviceEvent::PortDown(event.element.port_num as u8),
                 _ => DeviceEvent::Other,
             };
             calls.ibv_ack_async_event(&mut event);

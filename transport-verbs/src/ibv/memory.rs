@@ -10,7 +10,7 @@ use weftlink_transport::{Error, Result};
 use super::{Creator, Domain, Handle, pinning_error, sys};
 
 pub(crate) struct Registration {
-    _handle: Handle<sys::ibv_mr>,
+    pub(super) handle: Handle<sys::ibv_mr>,
     _domain: Arc<Domain>,
     /// The address by which work requests, ours and peers', name the first byte.
     pub(crate) base: u64,
@@ -36,7 +36,7 @@ impl Registration {
                 calls.ibv_reg_mr_iova2(domain.handle.as_ptr(), address.cast(), len, base, flags);
             let handle = Handle::new(region, calls.ibv_dereg_mr)?;
             let (local_key, remote_key) = ((*region).lkey, (*region).rkey);
-            Ok(Self { _handle: handle, _domain: domain.clone(), base, local_key, remote_key })
+            Ok(Self { handle, _domain: domain.clone(), base, local_key, remote_key })
         }
     }
 

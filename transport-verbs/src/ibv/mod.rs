@@ -6,6 +6,7 @@ mod completion_queue;
 mod context;
 mod memory;
 mod queue_pair;
+mod window;
 
 #[allow(warnings, unreachable_pub, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub(crate) mod sys {
@@ -27,6 +28,7 @@ pub(crate) use self::completion_queue::CompletionQueue;
 pub(crate) use self::context::{Context, DeviceEvent, Domain};
 pub(crate) use self::memory::{Registration, Slots};
 pub(crate) use self::queue_pair::{AddressHandle, QueuePair, SharedReceiveQueue};
+pub(crate) use self::window::Window;
 
 pub(crate) struct Library {
     pub(crate) calls: sys::Library,

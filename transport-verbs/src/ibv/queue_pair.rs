@@ -9,7 +9,7 @@ use weftlink_transport::Result;
 use super::{CompletionQueue, Domain, Handle, check, pinning_error, sys};
 
 pub(crate) struct QueuePair {
-    handle: Handle<sys::ibv_qp>,
+    pub(super) handle: Handle<sys::ibv_qp>,
     domain: Arc<Domain>,
     _completions: [Arc<CompletionQueue>; 2],
     _receives: Option<Arc<SharedReceiveQueue>>,

@@ -8,11 +8,12 @@ use weftlink_transport::{Error, ErrorKind, LinkId};
 
 use super::{Links, PORT_IS_DOWN, Ready};
 use crate::ibv::{DeviceEvent, sys};
-use crate::link::{Link, State};
+use crate::link::{Link, State, Trial};
 use crate::wire::kind;
 
 /// How long a device gets to report a queue pair's last receive. Some never do.
 const LAST_RECEIVE_PATIENCE: Duration = Duration::from_millis(2);
+const PORT_WAS_DOWN: &str = "this host's RDMA port was down for a moment; check its cable";
 
 impl Links {
     /// Ends a link, and tells its peer.
@@ -95,7 +96,8 @@ impl Links {
                     }
                 }
                 DeviceEvent::Fatal(what) => self.break_down(what),
-                DeviceEvent::Other => {}
+                DeviceEvent::PortDown(port) if port == self.route.port => self.begin_trials(),
+                DeviceEvent::PortDown(_) | DeviceEvent::Other => {}
             }
         }
         finished
@@ -124,7 +126,6 @@ impl Links {
     pub(super) fn on_tick(&mut self) {
         self.is_ticking = !self.by_queue_pair.is_empty();
         self.wake.set_ticking(self.is_ticking);
-        let mut stalled = Vec::new();
         for index in 0..self.table.capacity() {
             let Some(link) = self.table.get_mut(index) else { continue };
             if std::mem::take(&mut link.was_heard) {
@@ -138,23 +139,46 @@ impl Links {
                     self.probe(LinkId(index as u32))
                 }
                 // A completion is due anyway, with success or with an error.
-                State::Open => stalled.push(LinkId(index as u32)),
-                State::Ended => {}
+                State::Open | State::Ended => {}
             }
         }
-        self.end_if_port_stays_down(stalled);
+        self.judge_trials();
     }
 
-    /// Soft-RoCE can stop without any completion when its own port goes down.
-    fn end_if_port_stays_down(&mut self, stalled: Vec<LinkId>) {
-        if stalled.is_empty() || self.route.is_up() {
-            self.port_down_since = None;
+    fn begin_trials(&mut self) {
+        for (_, link) in &mut self.table {
+            let since = link.trial.filter(|trial| trial.next_id.is_none()).map(|trial| trial.since);
+            link.trial = Some(Trial { since: since.unwrap_or_else(Instant::now), next_id: None });
+        }
+    }
+
+    /// Soft-RoCE can stop without any completion when its own port goes down, however briefly.
+    fn judge_trials(&mut self) {
+        if self.table.iter().all(|(_, link)| link.trial.is_none() || link.state != State::Open) {
             return;
         }
-        let down_for = self.port_down_since.get_or_insert_with(Instant::now).elapsed();
-        if down_for > Link::retry_time(self.config.ack_timeout) {
-            let cause = Error::new(ErrorKind::Closed, PORT_IS_DOWN);
-            stalled.into_iter().for_each(|id| self.doom(id, cause.clone()));
+        while self.harvest() {}
+        let (is_up, patience) = (self.route.is_up(), Link::retry_time(self.config.ack_timeout));
+        for id in self.ids() {
+            let Link { trial: Some(trial), state: State::Open, .. } = *self.link(id) else {
+                continue;
+            };
+            if !self.link(id).is_all_signalled() {
+                self.probe(id);
+            }
+            let link = self.link(id);
+            match trial.next_id {
+                None if is_up => {
+                    link.trial =
+                        Some(Trial { since: Instant::now(), next_id: Some(link.next_id()) })
+                }
+                Some(next_id) if link.has_ended_all_before(next_id) => link.trial = None,
+                _ if link.under_way() > 0 && trial.since.elapsed() > patience => {
+                    let cause = if is_up { PORT_WAS_DOWN } else { PORT_IS_DOWN };
+                    self.doom(id, Error::new(ErrorKind::Closed, cause));
+                }
+                _ => {}
+            }
         }
     }
 }

@@ -43,6 +43,7 @@ fn a_small_send_is_one_inline_post_and_allocates_nothing() {
         requests: MESSAGES,
         inline: MESSAGES,
         send_completions: MESSAGES / 16,
+        binds: 0,
         allocations: 0,
     };
     assert_eq!([cost(8, 1), cost(192, 1)], [expected; 2]);

@@ -53,7 +53,7 @@ fn a_message_without_a_header_ends_its_link() {
 }
 
 /// Sends until the link has been busy for a while, and returns how many messages it took.
-fn fill(sender: &mut Side) -> usize {
+pub(super) fn fill(sender: &mut Side) -> usize {
     let (mut sent, mut last) = (0, Instant::now());
     while last.elapsed() < Duration::from_secs(1) {
         sender.transport.poll();

@@ -6,6 +6,7 @@ mod links;
 mod memory;
 mod processes;
 mod unavailable;
+mod windows;
 
 use std::time::{Duration, Instant};
 

@@ -35,6 +35,7 @@ fn a_bad_setting_is_named() {
         ("WEFTLINK_VERBS_SERVICE_LEVEL", "16"),
         ("WEFTLINK_VERBS_TRAFFIC_CLASS", "256"),
         ("WEFTLINK_VERBS_RELAXED_ORDERING", "2"),
+        ("WEFTLINK_VERBS_MEMORY_WINDOWS", "2"),
         ("WEFTLINK_VERBS_ACK_TIMEOUT", "0"),
         ("WEFTLINK_VERBS_CONNECT_TIMEOUT", "soon"),
     ] {

@@ -29,8 +29,9 @@ impl Choices {
             7 => (C::ORDERED | C::MAP, A::WRITE | A::ATOMIC, 20_000, 100_003),
             _ => return Self::at_random(&mut fastrand::Rng::with_seed(seed)),
         };
+        let nest = if matches!(seed, 2 | 3) { C::empty() } else { C::NEST };
         Self {
-            hidden_capabilities,
+            hidden_capabilities: hidden_capabilities | nest,
             hidden_access,
             hidden_wait_handle: matches!(seed, 1 | 4),
             max_payload,
@@ -57,7 +58,7 @@ impl Choices {
 
     pub(super) fn restrict(&self, inner: &Attributes) -> Attributes {
         Attributes {
-            capabilities: inner.capabilities - self.hidden_capabilities,
+            capabilities: (inner.capabilities | Capabilities::NEST) - self.hidden_capabilities,
             max_payload: inner.max_payload.min(self.max_payload),
             max_transfer: inner.max_transfer.min(self.max_transfer),
             needs_local_region: inner.needs_local_region || self.needs_local_region,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::operation::Transfer;
-use crate::{Error, ErrorKind, LinkId, Local, Memory, RegionId, RemoteId, Result, Token};
+use crate::{Access, Error, ErrorKind, LinkId, Local, Memory, RegionId, RemoteId, Result, Token};
 
 struct Unfinished {
     callers_token: Token,
@@ -12,11 +12,24 @@ struct Unfinished {
     transfer: Option<Transfer>,
 }
 
+struct Region {
+    range: Range<usize>,
+    access: Access,
+    /// The pinned region that it is a part of.
+    within: Option<RegionId>,
+}
+
+impl Region {
+    fn holds(&self, address: *mut u8, len: usize) -> bool {
+        self.range.start <= address.addr() && address.addr() + len <= self.range.end
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Ledger {
     /// With the cause, once a link has been reported closed.
     links: HashMap<LinkId, Option<Error>>,
-    regions: HashMap<RegionId, Range<usize>>,
+    regions: HashMap<RegionId, Region>,
     /// With the link, until that is disconnected.
     imports: HashMap<RemoteId, Option<LinkId>>,
     /// By a token of our own, since the caller's need not be unique.
@@ -50,8 +63,25 @@ impl Ledger {
         }
     }
 
-    pub(super) fn add_region(&mut self, region: RegionId, memory: &Memory<'_>) {
-        self.regions.insert(region, memory.address.addr()..memory.address.addr() + memory.len);
+    pub(super) fn add_region(
+        &mut self,
+        region: RegionId,
+        memory: &Memory<'_>,
+        access: Access,
+        within: Option<RegionId>,
+    ) {
+        let range = memory.address.addr()..memory.address.addr() + memory.len;
+        self.regions.insert(region, Region { range, access, within });
+    }
+
+    fn region(&self, region: RegionId) -> &Region {
+        self.regions.get(&region).unwrap_or_else(|| panic!("{region:?} is stale"))
+    }
+
+    pub(super) fn check_part(&self, pinned: RegionId, memory: &Memory<'_>) {
+        let whole = self.region(pinned);
+        assert!(whole.access.is_empty() && whole.within.is_none(), "{pinned:?} is not pinned");
+        assert!(whole.holds(memory.address, memory.len), "a part lies outside {pinned:?}");
     }
 
     pub(super) fn has_region(&self, region: RegionId) -> bool {
@@ -62,18 +92,17 @@ impl Ledger {
         assert!(self.regions.remove(&region).is_some(), "{region:?} is stale");
         let in_use = self.transfers().any(|transfer| transfer.local.region == Some(region));
         assert!(!in_use, "{region:?} was deregistered while a post uses it");
+        let has_parts = self.regions.values().any(|other| other.within == Some(region));
+        assert!(!has_parts, "{region:?} was deregistered before a part of it");
     }
 
     pub(super) fn check_local(&self, local: Local, needs_region: bool) {
         let Some(region) = local.region else {
             return assert!(!needs_region || local.len == 0, "a local buffer has no region");
         };
-        let range = self.regions.get(&region).unwrap_or_else(|| panic!("{region:?} is stale"));
-        let start = local.address.addr();
-        assert!(
-            range.start <= start && start + local.len <= range.end,
-            "a local buffer lies outside {region:?}"
-        );
+        let held = self.region(region);
+        assert!(held.within.is_none(), "{region:?} is a part, and serves only to be exported");
+        assert!(held.holds(local.address, local.len), "a local buffer lies outside {region:?}");
     }
 
     pub(super) fn add_import(&mut self, remote: RemoteId, link: LinkId) {

@@ -1,6 +1,8 @@
 //! The wrapping transport.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use fastrand::Rng;
 
@@ -19,6 +21,7 @@ pub(super) struct ChaosTransport {
     attributes: Attributes,
     random: Rng,
     ledger: Ledger,
+    registrations: Arc<AtomicU64>,
     /// Messages wait here, at the receiver, because a sender need not poll again.
     events: Backlog<Held>,
     unstarted: Backlog<Operation>,
@@ -31,13 +34,19 @@ pub(super) struct ChaosTransport {
 }
 
 impl ChaosTransport {
-    pub(super) fn new(inner: Box<dyn Transport>, choices: Choices, random: Rng) -> Self {
+    pub(super) fn new(
+        inner: Box<dyn Transport>,
+        choices: Choices,
+        random: Rng,
+        registrations: Arc<AtomicU64>,
+    ) -> Self {
         Self {
             attributes: choices.restrict(inner.attributes()),
             inner,
             choices,
             random,
             ledger: Ledger::default(),
+            registrations,
             events: Backlog::new(),
             unstarted: Backlog::new(),
             lent: Default::default(),
@@ -75,6 +84,15 @@ impl ChaosTransport {
             self.ledger.end_post(token);
         }
         answer
+    }
+
+    fn check_registration(&self, memory: &Memory<'_>, access: Access) -> Result<()> {
+        assert!(memory.len > 0, "a region is empty");
+        if access.intersects(self.choices.hidden_access) {
+            let cause = format_args!("{:?} is not offered", access & self.choices.hidden_access);
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        Ok(())
     }
 
     fn assert_shown(&self, access: Access) {
@@ -246,14 +264,25 @@ unsafe impl Transport for ChaosTransport {
     }
 
     unsafe fn register(&mut self, memory: &Memory<'_>, access: Access) -> Result<RegionId> {
-        assert!(memory.len > 0, "a region is empty");
-        if access.intersects(self.choices.hidden_access) {
-            let cause = format_args!("{:?} is not offered", access & self.choices.hidden_access);
-            return Err(Error::new(ErrorKind::Unsupported, cause));
-        }
+        self.check_registration(memory, access)?;
         // SAFETY: the caller's promise, which fewer capabilities only make stronger.
         let region = unsafe { self.inner.register(memory, access) }?;
-        self.ledger.add_region(region, memory);
+        self.ledger.add_region(region, memory, access, None);
+        self.registrations.fetch_add(1, Ordering::Relaxed);
+        Ok(region)
+    }
+
+    unsafe fn register_within(
+        &mut self,
+        pinned: RegionId,
+        memory: &Memory<'_>,
+        access: Access,
+    ) -> Result<RegionId> {
+        self.ledger.check_part(pinned, memory);
+        self.check_registration(memory, access)?;
+        // SAFETY: as in `register`.
+        let region = unsafe { self.inner.register_within(pinned, memory, access) }?;
+        self.ledger.add_region(region, memory, access, Some(pinned));
         Ok(region)
     }
 

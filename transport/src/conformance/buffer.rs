@@ -76,6 +76,11 @@ impl Buffer {
         Memory { address: self.at(&(0..self.len)), len: self.len, kind }
     }
 
+    /// The same with its guards, as memory to pin.
+    pub(super) fn surroundings(&self) -> Memory<'_> {
+        Memory { address: self.mapping, len: self.len + 2 * GUARD_BYTES, kind: MemoryKind::Host }
+    }
+
     /// The address of a range, which must lie in the buffer.
     pub(super) fn at(&self, range: &Range<usize>) -> *mut u8 {
         assert!(range.start <= range.end && range.end <= self.len);

@@ -51,6 +51,8 @@ pub(super) struct Ring<'a> {
     pub(super) addresses: Vec<Vec<u8>>,
     /// The ranks that this one reaches, which for shared memory are those of its host.
     reached: Vec<usize>,
+    /// Whether each region that it registers is a part of a pinned one.
+    pub(super) nests: bool,
 }
 
 impl<'a> Ring<'a> {
@@ -74,6 +76,7 @@ impl<'a> Ring<'a> {
             ranks,
             addresses,
             reached,
+            nests: false,
         })
     }
 

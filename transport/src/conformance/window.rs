@@ -100,8 +100,27 @@ impl Ring<'_> {
     }
 
     pub(super) fn register(&mut self, memory: &Buffer, access: Access) -> Result<RegionId> {
+        if self.nests {
+            let pinned = self.pin(memory)?;
+            return self.register_within(pinned, memory, access);
+        }
         // SAFETY: the ring keeps its buffers until its transports are gone.
         unsafe { self.target.transport.register(&memory.memory(), access) }
+    }
+
+    pub(super) fn pin(&mut self, memory: &Buffer) -> Result<RegionId> {
+        // SAFETY: as in `register`.
+        unsafe { self.target.transport.register(&memory.surroundings(), Access::empty()) }
+    }
+
+    pub(super) fn register_within(
+        &mut self,
+        pinned: RegionId,
+        memory: &Buffer,
+        access: Access,
+    ) -> Result<RegionId> {
+        // SAFETY: as in `register`.
+        unsafe { self.target.transport.register_within(pinned, &memory.memory(), access) }
     }
 
     /// Opens a window of zeros over new links.

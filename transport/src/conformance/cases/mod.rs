@@ -62,6 +62,13 @@ const ON_MEMORY: &[(&str, OnMemory)] = &[
     ("dropped mid-transfer", ending_access::target_dropped),
 ];
 
+/// These run on host memory that is a part of a pinned region.
+const ON_PARTS: &[(&str, OnMemory)] = &[
+    ("one after another", protection::successive_parts),
+    ("rights", protection::rights),
+    ("revoked mid-transfer", ending_access::revoked),
+];
+
 pub(super) fn all() -> Vec<(String, Body)> {
     let mut cases: Vec<(String, Body)> = Vec::new();
     for &(name, body) in PLAIN {
@@ -71,6 +78,13 @@ pub(super) fn all() -> Vec<(String, Body)> {
         for &(name, body) in ON_MEMORY {
             cases.push((format!("{group}: {name}"), Box::new(move |ring| body(ring, kind))));
         }
+    }
+    for &(name, body) in ON_PARTS {
+        let nested = move |ring: &mut Ring<'_>| {
+            ring.nests = true;
+            body(ring, Kind::Host)
+        };
+        cases.push((format!("pinned memory: {name}"), Box::new(nested)));
     }
     cases
 }

@@ -108,3 +108,44 @@ pub(super) fn revoked_key(ring: &mut Ring<'_>, kind: Kind) -> Checked {
     }
     Ok(())
 }
+
+/// Each part works while it lasts, and its key does not work on a later one.
+pub(super) fn successive_parts(ring: &mut Ring<'_>, kind: Kind) -> Checked {
+    let offered = ring.offered(kind, Access::all())?;
+    let memory = ring.allocate(kind, LEN)?;
+    let pinned = ring.pin(&memory)?;
+    for access in offered {
+        let (links, region) = (ring.link()?, ring.register_within(pinned, &memory, access)?);
+        let window = ring.window_onto(links, memory.clone(), region, access)?;
+        memory.fill(1);
+        window.local.fill(2);
+        ring.barrier()?;
+        let operation = match access {
+            Access::WRITE => Operation::Write(0..LEN, 0, None),
+            _ => Operation::needing(access, 0, LEN),
+        };
+        ring.attempt(&window, &operation)??;
+        match access {
+            Access::READ => window.local.check(0, &[1; LEN], "after a read of a part")?,
+            Access::WRITE => memory.check(0, &[2; LEN], "after a write to a part")?,
+            _ => window.local.check(0, &[1; 8], "after an atomic operation on a part")?,
+        }
+        ring.target.transport.deregister(region);
+        if !ring.attributes().capabilities.contains(Capabilities::REVOKE) {
+            continue;
+        }
+        // A device may have only 256 keys for one place in its table.
+        for _ in 0..255 {
+            let between = ring.register_within(pinned, &memory, access)?;
+            ring.target.transport.deregister(between);
+        }
+        let successor = ring.register_within(pinned, &memory, access)?;
+        ring.target.transport.export(successor, links.into)?;
+        memory.fill(0);
+        ring.barrier()?;
+        expect_refusal(ring, &window, &operation, "with the key of an earlier part")?;
+        ring.target.transport.deregister(successor);
+    }
+    ring.target.transport.deregister(pinned);
+    Ok(())
+}
