@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use weftlink_bootstrap::Secret;
+use weftlink_memory::PinningLimits;
 use weftlink_transport::{
     Backend, Device, ErrorKind, Options, check_listed_devices, choose_devices,
 };
@@ -58,6 +59,7 @@ impl Domain {
     /// [`Error::Setting`].
     pub fn open(&self, options: &Options) -> Result<Endpoint> {
         let rail_settings = RailSettings::read(&options.settings)?;
+        let pinning = PinningLimits::read(&options.settings)?;
         let (mut transports, mut devices, mut left_out) = (Vec::new(), Vec::new(), None);
         let is_wanted = |backend: &&Arc<dyn Backend>| backend.is_wanted_by_default(options);
         // With nothing else to use, a slow start is better than none.
@@ -88,7 +90,7 @@ impl Domain {
             devices.extend(others.flat_map(|backend| backend.devices(options).unwrap_or_default()));
             check(&devices)?;
         }
-        Endpoint::new(transports, self.secret.clone(), rail_settings)
+        Endpoint::new(transports, self.secret.clone(), rail_settings, pinning)
     }
 }
 

@@ -7,4 +7,4 @@ mod watch;
 
 pub use allocation::{Allocation, kind_of};
 pub use buffer::SharedBuffer;
-pub use cache::RegistrationCache;
+pub use cache::{PinningLimits, RegistrationCache};

@@ -21,9 +21,12 @@ mod flow_control;
 mod lost_peers;
 mod messages;
 mod mismatches;
+mod registration;
 mod requests;
 mod sandboxes;
 mod scopes;
+#[cfg(feature = "verbs")]
+mod soft_roce;
 mod start_up;
 mod timeouts;
 mod windows;

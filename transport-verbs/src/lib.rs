@@ -57,11 +57,12 @@ impl Backend for Verbs {
 
     fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>> {
         let (ports, config) = ports(options)?;
+        let usable = ports.iter().filter(|port| port.route().is_ok()).count();
         let port = ports.into_iter().find(|port| port.name() == device.name).ok_or_else(|| {
             let cause = format_args!("there is no port {}; see `ibv_devinfo`", device.name);
             Error::new(ErrorKind::Unavailable, cause)
         })?;
-        Ok(Box::new(VerbsTransport::open(port, &config)?))
+        Ok(Box::new(VerbsTransport::open(port, &config, usable)?))
     }
 }
 

@@ -36,7 +36,7 @@ pub(crate) struct VerbsTransport {
 
 impl VerbsTransport {
     /// The port's context must not serve another transport, which would take its events.
-    pub(crate) fn open(port: Port, config: &Config) -> Result<Self> {
+    pub(crate) fn open(port: Port, config: &Config, ports: usize) -> Result<Self> {
         let route = port.route()?;
         let wire_bytes_per_ns = f64::from(port.megabits.max(SLOWEST_MEGABITS)) / 8000.0;
         let with_wire = |overhead: CostLine| CostLine {
@@ -56,7 +56,7 @@ impl VerbsTransport {
             access = Access::empty();
         }
         let domain = Domain::new(route.context.clone())?;
-        let links = Links::new(&domain, route, config)?;
+        let links = Links::new(&domain, route, config, ports)?;
         // Soft-RoCE checks neither a window's bounds, nor that no packet is using it as it ends.
         let wants_windows = config.memory_windows.unwrap_or(!route.context.is_soft_roce());
         let windows = (wants_windows && route.context.has_windows()).then(|| {

@@ -1,5 +1,6 @@
 //! A lane is one transport, with what the engine knows of its links.
 
+use weftlink_memory::PinningLimits;
 use weftlink_transport::{
     Access, Attributes, Capabilities, Key, LinkId, Memory, MemoryKind, RegionId, Transport,
 };
@@ -51,7 +52,12 @@ pub(super) enum LinkUser {
 }
 
 impl Lane {
-    pub(super) fn new(backend: String, transport: Box<dyn Transport>, max_payload: usize) -> Self {
+    pub(super) fn new(
+        backend: String,
+        transport: Box<dyn Transport>,
+        max_payload: usize,
+        pinning: PinningLimits,
+    ) -> Self {
         let attributes = transport.attributes().clone();
         // Enough to keep the fabric busy for the few crossings that asking the receiver takes.
         let cost = attributes.message_cost;
@@ -66,14 +72,14 @@ impl Lane {
             attributes,
             open_links: 0,
             backend,
-            pins: Pins::new(),
+            pins: Pins::new(pinning),
         }
     }
 
-    pub(super) fn loopback() -> Self {
+    pub(super) fn loopback(pinning: PinningLimits) -> Self {
         let transport = Box::new(Loopback::new());
         let max_payload = transport.attributes().max_payload;
-        Self::new("self".to_owned(), transport, max_payload)
+        Self::new("self".to_owned(), transport, max_payload, pinning)
     }
 
     #[inline(always)]

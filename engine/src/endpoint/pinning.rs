@@ -1,7 +1,7 @@
 //! Registrations of callers' buffers that give peers no access, for fabrics that need them.
 
-use rustix::process::{Resource, getrlimit};
-use weftlink_transport::{Access, Memory, MemoryKind, RegionId, Transport};
+use weftlink_memory::{PinningLimits, RegistrationCache};
+use weftlink_transport::{RegionId, Transport};
 
 /// Keeps some memory registered until it is given to [`Pins::unpin`].
 ///
@@ -16,13 +16,13 @@ impl Pin {
 
 /// One transport's pins.
 pub(super) struct Pins {
+    cache: RegistrationCache,
     largest_piece: usize,
 }
 
 impl Pins {
-    pub(super) fn new() -> Self {
-        let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
-        Self { largest_piece: (limit as usize / 8).max(64 << 10) }
+    pub(super) fn new(limits: PinningLimits) -> Self {
+        Self { cache: RegistrationCache::new(limits), largest_piece: limits.largest_piece }
     }
 
     /// The most to pin at once, so that a few transfers fit under a low `ulimit -l`.
@@ -38,12 +38,14 @@ impl Pins {
         address: *mut u8,
         len: usize,
     ) -> Option<Pin> {
-        let memory = Memory { address, len, kind: MemoryKind::Host };
-        // SAFETY: with no access, only posts and nested regions touch the memory.
-        unsafe { transport.register(&memory, Access::empty()) }.ok().map(Pin)
+        self.cache.pin(transport, address, len).ok().map(Pin)
     }
 
     pub(super) fn unpin(&mut self, transport: &mut dyn Transport, pin: Pin) {
-        transport.deregister(pin.0);
+        self.cache.unpin(transport, pin.0);
+    }
+
+    pub(super) fn maintain(&mut self, transport: &mut dyn Transport) {
+        self.cache.maintain(transport);
     }
 }

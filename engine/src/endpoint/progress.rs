@@ -64,6 +64,7 @@ impl Endpoint {
         self.last_maintained = now;
         let mut found = false;
         for lane in &mut self.lanes {
+            lane.pins.maintain(&mut *lane.transport);
             if lane.transport.maintain() {
                 found = true;
                 lane.warm();

@@ -3,9 +3,6 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
-
 #[derive(Default)]
 pub(crate) struct Budget {
     /// A page counts once for each region that has it, as it does against `ulimit -l`.
@@ -31,15 +28,4 @@ impl Budget {
     pub(super) fn pleas(&self) -> usize {
         self.pleas.load(Relaxed)
     }
-}
-
-/// How many bytes this process may pin, unless there is no limit.
-pub(super) fn memlock_limit() -> Option<usize> {
-    // The capability lifts the limit, but not inside a user namespace.
-    let is_exempt = || {
-        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
-            && std::fs::read_to_string("/proc/self/uid_map")
-                .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
-    };
-    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt())?.try_into().ok()
 }

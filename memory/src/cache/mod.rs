@@ -2,25 +2,21 @@
 
 mod budget;
 mod entries;
+mod limits;
 #[cfg(test)]
 pub(crate) mod tests;
 
 use std::ops::Range;
 
-use weftlink_transport::settings::{Settings, parse_bytes};
-use weftlink_transport::{
-    Access, Error, ErrorKind, Memory, MemoryKind, RegionId, Result, Transport,
-};
+use weftlink_transport::{Access, ErrorKind, Memory, MemoryKind, RegionId, Result, Transport};
 
 pub(crate) use self::budget::Budget;
 use self::entries::Entries;
+pub use self::limits::PinningLimits;
 use crate::allocation::allocation_around;
 use crate::watch::Process;
 
-const SETTING: &str = "WEFTLINK_REGISTRATION_CACHE";
 const MAX_ENTRIES: usize = 4096;
-/// Shorter pieces would cost more to register than to copy.
-const SMALLEST_PIECE: usize = 64 << 10;
 
 /// The regions of one transport that outlast their transfers. Every call takes that transport.
 ///
@@ -34,43 +30,13 @@ pub struct RegistrationCache {
     /// How much of the journal it has read, and how many pleas it has answered.
     changes_read: usize,
     pleas_heard: usize,
-    /// It adds nothing that would take the caches of this process past so many bytes.
-    limit: usize,
-    largest_piece: usize,
+    limits: PinningLimits,
 }
 
 impl RegistrationCache {
     /// An empty cache.
-    ///
-    /// # Errors
-    /// If `WEFTLINK_REGISTRATION_CACHE` is malformed.
-    pub fn new(settings: &Settings) -> Result<Self> {
-        Self::under(budget::memlock_limit(), settings)
-    }
-
-    fn under(memlock: Option<usize>, settings: &Settings) -> Result<Self> {
-        // The rest is for the transports' own buffers, and for transfers that are not cached.
-        let default = memlock.map_or(usize::MAX, |limit| limit / 4);
-        let parse = |text: &str| match text.to_lowercase().as_str() {
-            "off" | "no" | "false" => Some(0),
-            "on" | "yes" | "true" | "1" => Some(default),
-            size => parse_bytes(size),
-        };
-        let limit = settings.parse(SETTING, "on, off, or a size such as 512M", parse);
-        let piece = |limit: usize| 1 << (limit / 8).max(SMALLEST_PIECE).ilog2();
-        Ok(Self {
-            entries: Entries::default(),
-            process: None,
-            changes_read: 0,
-            pleas_heard: 0,
-            limit: limit.map_err(|cause| Error::new(ErrorKind::Invalid, cause))?.unwrap_or(default),
-            largest_piece: memlock.map_or(usize::MAX, piece),
-        })
-    }
-
-    /// The most that one transfer should pin at a time, which follows from `ulimit -l`.
-    pub fn largest_piece(&self) -> usize {
-        self.largest_piece
+    pub fn new(limits: PinningLimits) -> Self {
+        Self { entries: Entries::default(), process: None, changes_read: 0, pleas_heard: 0, limits }
     }
 
     /// A region with no remote access that holds these bytes, of which there must be some.
@@ -85,8 +51,9 @@ impl RegistrationCache {
         len: usize,
     ) -> Result<RegionId> {
         let process = *self.process.get_or_insert_with(Process::current);
+        let PinningLimits { cached, largest_piece } = self.limits;
         let bytes = address.addr()..address.addr() + len;
-        if self.limit == 0 || !process.is_current() || !process.settle() {
+        if cached == 0 || !process.is_current() || !process.settle() {
             return self.register(transport, address, &bytes);
         }
         self.catch_up(transport, process);
@@ -96,8 +63,8 @@ impl RegistrationCache {
             return Ok(region);
         }
         let kept = match allocation_around(&pages) {
-            _ if pages.len() > self.limit => None,
-            Some(whole) if whole.len() <= self.limit.min(self.largest_piece) => Some(whole),
+            _ if pages.len() > cached => None,
+            Some(whole) if whole.len() <= cached.min(largest_piece) => Some(whole),
             Some(_) => Some(pages),
             None => process.watch(&pages).then_some(pages),
         };
@@ -146,7 +113,9 @@ impl RegistrationCache {
     ) -> bool {
         self.entries.retire_within(pages);
         self.sweep(transport);
-        while self.entries.len() == MAX_ENTRIES || !process.budget.take(pages.len(), self.limit) {
+        while self.entries.len() == MAX_ENTRIES
+            || !process.budget.take(pages.len(), self.limits.cached)
+        {
             if !self.evict(transport) {
                 return false;
             }

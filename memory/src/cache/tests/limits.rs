@@ -14,13 +14,13 @@ fn the_setting_turns_it_off_or_bounds_it() {
     }
     let mut settings = Settings::default();
     settings.set(SETTING, "lots");
-    let error = RegistrationCache::new(&settings).err().unwrap().to_string();
+    let error = PinningLimits::read(&settings).unwrap_err().to_string();
     assert!(error.starts_with("WEFTLINK_REGISTRATION_CACHE is \"lots\", but must be"), "{error}");
 }
 
 #[test]
 fn pieces_follow_the_memlock_limit() {
-    let piece = |memlock| Rail::under(memlock, "").cache.largest_piece();
+    let piece = |memlock| Rail::under(memlock, "").cache.limits.largest_piece;
     let limits = [Some(0), Some(8 << 20), Some(100 << 20), None];
     assert_eq!(limits.map(piece), [64 << 10, 1 << 20, 8 << 20, usize::MAX]);
 }

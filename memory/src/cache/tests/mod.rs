@@ -11,8 +11,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::process::{Pid, WaitOptions, waitpid};
-use weftlink_transport::{Attributes, Event, Header, LinkId, Post, SendOptions};
+use weftlink_transport::settings::Settings;
+use weftlink_transport::{Attributes, Error, Event, Header, LinkId, Post, SendOptions};
 
+use super::limits::SETTING;
 use super::*;
 use crate::Allocation;
 use crate::watch::Journal;
@@ -137,7 +139,7 @@ impl Rail {
     fn under(memlock: Option<usize>, setting: &str) -> Self {
         let mut settings = Settings::default();
         settings.set(SETTING, setting);
-        let cache = RegistrationCache::under(memlock, &settings).unwrap();
+        let cache = RegistrationCache::new(PinningLimits::under(memlock, &settings).unwrap());
         Self { cache, transport: Counting::default() }
     }
 
