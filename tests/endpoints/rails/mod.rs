@@ -212,6 +212,17 @@ fn with_every_rail_down_both_ends_get_an_error() {
 }
 
 #[test]
+fn a_rail_that_has_just_returned_takes_over_from_the_last_one() {
+    let (mut nodes, cables) = pair_in_use(TCP, &[]);
+    cables[0][0].set(Condition::Down);
+    drive_until(&nodes, || journal::count("has failed") == 2);
+    cables[0][0].set(Condition::Up);
+    cables[1][1].set(Condition::Down);
+    assert_ranks_can_send(&mut nodes, 0, 1, LONG);
+    assert_ranks_can_send(&mut nodes, 1, 0, LONG);
+}
+
+#[test]
 fn without_failover_a_rail_that_fails_costs_the_peer() {
     let (mut nodes, cables) = pair_in_use(TCP, &[("WEFTLINK_FAILOVER", " Off")]);
     cables[0][1].set(Condition::Down);

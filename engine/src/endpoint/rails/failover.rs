@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::Rail;
 use crate::PeerName;
-use crate::endpoint::peer::State;
+
 use crate::endpoint::pump::Urgent;
 use crate::endpoint::{Core, Endpoint, Fault, PeerId};
 use crate::wire::{Header, kind};
@@ -42,7 +42,7 @@ impl Core {
         rail.news.take_if(|news| news.link.is_none());
         rail.log_news(name);
         let is_back = std::mem::take(&mut rail.is_logged_down);
-        rails.is_established = true;
+        (rails.is_established, rails.watch.has_asked) = (true, false);
         rails.choose_main();
         if is_back {
             log::warn!("the rail to {name} through {} is in use again", self.devices[lane]);
@@ -136,17 +136,27 @@ impl Endpoint {
         self.lose_if_no_rail_is_left(id);
     }
 
+    /// Loses a peer whose last link has ended, unless a rail that was down before may work by now.
     pub(in crate::endpoint) fn lose_if_no_rail_is_left(&mut self, id: PeerId) {
         let peer = &self.core.peers[id];
         let Some(rails) = peer.rails.as_ref().filter(|rails| !rails.has_links()) else { return };
+        let was_down_before = |rail: &Rail| rail.is_logged_down || !rail.has_had_link;
+        let may_return = self.core.rail_settings.failover
+            && !(peer.has_left || peer.told_goodbye)
+            && rails.rails.iter().any(was_down_before);
+        if !may_return && !self.may_yet_connect(peer.id) {
+            self.lose_last_rail(id);
+        }
+    }
+
+    pub(super) fn lose_last_rail(&mut self, id: PeerId) {
+        let peer = &self.core.peers[id];
+        let Some(rails) = &peer.rails else { return };
         let (cause, count) = (&rails.last_failure, rails.count());
         let error = match peer.has_left {
             true => peer.left(),
             false => peer.lost(format_args!("{cause} (that was the last of its {count} rails)")),
         };
-        let (other_end, crashed) = (peer.id, !peer.has_left);
-        if peer.state == State::Ready && !self.may_yet_connect(other_end) {
-            self.lose_peer(id, error, crashed);
-        }
+        self.lose_peer(id, error, !peer.has_left);
     }
 }

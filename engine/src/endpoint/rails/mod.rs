@@ -55,6 +55,7 @@ struct Rail {
     /// A failure that has not been logged, for it may only be the first sign that the peer has left.
     news: Option<failover::News>,
     is_logged_down: bool,
+    has_had_link: bool,
     redial: watch::Redial,
 }
 
@@ -252,6 +253,7 @@ impl Rails {
 
     /// Gives a vacant rail its link. The end that did not select it confirms it to the other.
     pub(super) fn add_link(&mut self, rail: usize, path: Path, greetings_sent: u32) {
+        self.rails[rail].has_had_link = true;
         self.rails[rail].link = Some(RailLink {
             path,
             is_confirmed: false,

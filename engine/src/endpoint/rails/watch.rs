@@ -7,14 +7,17 @@
 use std::time::Instant;
 
 use super::Rails;
+use crate::endpoint::peer::State;
 use crate::endpoint::{Endpoint, PeerId};
 use crate::wire::beat;
 
 /// There is at most one round in a tick, and a timeout has this many ticks.
 const SILENT_ROUNDS: u32 = 4;
-/// How many rounds a handshake may take. With no link left, ticks count instead.
+/// How long a peer that has no link left is kept, if one may yet be made.
+const TICKS_WITHOUT_LINKS: u32 = 8;
+/// How many rounds a handshake may take.
 const HANDSHAKE_ROUNDS: u32 = 16;
-/// The most rounds between two tries of a rail.
+/// The most ticks between two tries of a rail.
 const LONGEST_PAUSE: u32 = 8;
 /// A peer that is leaving has closed all its links after this many ticks.
 const TICKS_BEFORE_LOGGING: u32 = 2;
@@ -23,8 +26,9 @@ const TICKS_BEFORE_LOGGING: u32 = 2;
 pub(super) struct Watch {
     /// The peer has asked or answered since the last tick.
     pub(super) saw_round: bool,
-    /// We have asked, and seen no round since.
-    has_asked: bool,
+    /// We have asked on the links that there are now, and seen no round since.
+    pub(super) has_asked: bool,
+    ticks_without_links: u32,
     is_transferring: bool,
     /// The oldest unacknowledged message at the last tick, and the number that the next would get.
     oldest: Option<u32>,
@@ -33,8 +37,8 @@ pub(super) struct Watch {
 
 #[derive(Default)]
 pub(super) struct Redial {
-    /// The rounds until the next try, and after it.
-    rounds_left: u32,
+    /// The ticks until the next try, and after it.
+    ticks_left: u32,
     pause: u32,
 }
 
@@ -107,6 +111,11 @@ impl Endpoint {
         let rails = self.core.rails(id);
         let saw_round = rails.tick(expects_parts, next_sequence);
         let has_links = rails.has_links();
+        rails.watch.ticks_without_links =
+            if has_links { 0 } else { rails.watch.ticks_without_links + 1 };
+        if rails.watch.ticks_without_links > TICKS_WITHOUT_LINKS {
+            return self.lose_last_rail(id);
+        }
 
         let mut vacant = Vec::new();
         for (index, rail) in rails.rails.iter_mut().enumerate() {
@@ -123,24 +132,27 @@ impl Endpoint {
             }
         }
         self.core.activate(id);
-        if !vacant.is_empty() && (saw_round || !has_links) {
+        if !vacant.is_empty() && saw_round {
             self.age_handshakes(other_end, HANDSHAKE_ROUNDS);
         }
-        if saw_round && fails_over {
+        if fails_over && !is_leaving {
             vacant.into_iter().for_each(|rail| self.try_rail_again(id, rail));
         }
     }
 
     fn try_rail_again(&mut self, id: PeerId, rail: usize) {
-        if !self.core.rails(id).has_links() || self.is_greeting_on(self.core.peers[id].id, rail) {
+        let peer = &self.core.peers[id];
+        if peer.state != State::Ready || self.is_greeting_on(peer.id, rail) {
             return;
         }
-        let Redial { rounds_left, pause } = &mut self.core.rails(id).rails[rail].redial;
-        if *rounds_left > 0 {
-            *rounds_left -= 1;
+        let rails = self.core.rails(id);
+        let is_urgent = !rails.has_links();
+        let Redial { ticks_left, pause } = &mut rails.rails[rail].redial;
+        if *ticks_left > 0 && !is_urgent {
+            *ticks_left -= 1;
             return;
         }
-        (*rounds_left, *pause) = (*pause, (*pause * 2).clamp(1, LONGEST_PAUSE));
+        (*ticks_left, *pause) = (*pause, (*pause * 2).clamp(1, LONGEST_PAUSE));
         self.dial_rail(id, rail);
     }
 }
