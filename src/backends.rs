@@ -14,6 +14,8 @@ pub fn backends() -> Vec<Arc<dyn Backend>> {
         Arc::new(weftlink_transport_tcp::Tcp),
         #[cfg(feature = "verbs")]
         Arc::new(weftlink_transport_verbs::Verbs),
+        #[cfg(feature = "urma")]
+        Arc::new(weftlink_transport_urma::Urma),
         #[cfg(feature = "ofi")]
         Arc::new(weftlink_transport_ofi::Ofi),
     ]

@@ -44,6 +44,7 @@
 //! | `shm` (default) | Shared memory, between the ranks of one host |
 //! | `tcp` (default) | TCP, over IPv4 or IPv6 |
 //! | `verbs` | InfiniBand and RoCE. Building it needs the libibverbs headers and libclang |
+//! | `urma` | UnifiedBus, through UMDK's `liburma`. Building it needs nothing more |
 //! | `ofi` | libfabric. Building it needs its headers and libclang |
 //! | `conformance` | `transport::conformance` and `transport::chaos`, for authors of backends |
 

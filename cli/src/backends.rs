@@ -7,7 +7,7 @@ use weftlink::transport::{self, Backend, Device, Options};
 use crate::error::{Error, Result};
 
 /// Every backend that a build can have. Each has a feature of its name.
-pub(crate) const FEATURES: [&str; 4] = ["shm", "tcp", "verbs", "ofi"];
+pub(crate) const FEATURES: [&str; 5] = ["shm", "tcp", "verbs", "urma", "ofi"];
 
 /// The backends that this build does not have.
 pub(crate) fn left_out() -> impl Iterator<Item = &'static str> {

@@ -11,4 +11,6 @@ mod node;
 mod rails;
 mod rogue;
 mod traffic;
+#[cfg(feature = "urma")]
+mod urma;
 mod withdrawals;

@@ -29,4 +29,6 @@ mod scopes;
 mod soft_roce;
 mod start_up;
 mod timeouts;
+#[cfg(feature = "urma")]
+mod urma;
 mod windows;

@@ -8,3 +8,5 @@ mod job;
 mod launcher;
 mod printed;
 mod run;
+#[cfg(feature = "urma")]
+mod urma;

@@ -172,10 +172,12 @@ fn a_flood_that_ignores_credit_is_cut_off_within_bounded_memory() {
         for flood in &floods {
             let node = victim.node();
             let (mut rogue, peer) = Rogue::join(fabric, node);
+            let mut flood = flood.clone();
+            flood.payload.truncate(rogue.max_payload());
             let growth = heap::peak_growth(|| {
                 for _ in 0..200_000 {
                     if !rogue.is_cut_off {
-                        rogue.say(node, flood);
+                        rogue.say(node, &flood);
                     }
                 }
                 rogue.wait_to_be_cut_off(node);
