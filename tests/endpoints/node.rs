@@ -57,7 +57,7 @@ impl Node {
     ) -> Self {
         let domain = Domain::new(&[backend], None, Secret::new(secret).unwrap()).unwrap();
         let mut endpoint = domain.open(options).unwrap();
-        endpoint.config_mut().receiver_pulls = pulls;
+        endpoint.config_mut().receiver_pulls = pulls.then_some(true);
         // Nobody drives its peers while it closes, so it does not wait for them unless it is told to.
         let waits = options.settings.text(WAITS).unwrap().is_some();
         let endpoint = SharedEndpoint::new(endpoint, if waits { PATIENCE } else { Duration::ZERO });

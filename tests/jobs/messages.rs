@@ -3,7 +3,8 @@
 use weftlink::{Any, Communicator, SharedBuffer};
 
 use crate::harness::{
-    Fabric, Guarded, Job, Memory, assert_same, noise, scaled, set_receiver_pulls, side_channel,
+    Fabric, Guarded, Job, Memory, assert_same, named_backend, noise, scaled, set_receiver_pulls,
+    side_channel,
 };
 
 /// Each side of: a ring slot, a fragment (chaos, shm and TCP), the eager limit, and the length from
@@ -253,6 +254,12 @@ fn a_sender_on_a_warm_link_finishes_while_its_receiver_computes() {
             world.barrier().unwrap();
             if world.rank() == 0 {
                 return (0..20u64).for_each(|index| world.send(&[index; 50], 1, 0).unwrap());
+            }
+            // libfabric does not say when its sockets have delivered, so there the receiver has to.
+            if named_backend() == Some("ofi")
+                && std::env::var("FI_PROVIDER").as_deref() != Ok("shm")
+            {
+                while world.try_probe(0, 1).is_ok() {}
             }
             side_channel::wait_for_exit(0);
             // A reply that can go nowhere must not cost the messages that are already here.

@@ -47,7 +47,7 @@ pub(super) struct Pump<'a> {
     pub(super) ops: &'a mut Ops,
     pub(super) windows: &'a mut HashMap<u64, Exposed>,
 
-    pub(super) receiver_pulls: bool,
+    pub(super) receiver_pulls: Option<bool>,
     /// The caller is about to post more, so the transport may batch.
     pub(super) more: bool,
     pub(super) happened: bool,

@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use weftlink_transport::{
-    Access, Attributes, Backend, Device, Error, ErrorKind, Event, Header, Key, LinkId, Local,
-    Memory, MemoryKind, Options, Post, RegionId, Remote, RemoteId, Result, SendOptions, Token,
-    Transport,
+    Access, Attributes, Backend, Capabilities, Device, Error, ErrorKind, Event, Header, Key,
+    LinkId, Local, Memory, MemoryKind, Options, Post, RegionId, Remote, RemoteId, Result,
+    SendOptions, Token, Transport,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -69,8 +69,8 @@ impl Backend for Cabled {
         let mut attributes = inner.attributes().clone();
         attributes.message_cost.bytes_per_ns *= cable.speed;
         attributes.one_sided_cost.bytes_per_ns *= cable.speed;
-        let (links, cut, unreported) = Default::default();
-        Ok(Box::new(CabledTransport { inner, cable, attributes, links, cut, unreported }))
+        let (links, cut, unreported, owed) = Default::default();
+        Ok(Box::new(CabledTransport { inner, cable, attributes, links, cut, unreported, owed }))
     }
 }
 
@@ -82,6 +82,8 @@ struct CabledTransport {
     /// The links that were open while the cable was down.
     cut: HashSet<LinkId>,
     unreported: VecDeque<LinkId>,
+    /// Completions that are given even while the cable is silent.
+    owed: VecDeque<(Token, Result<()>)>,
 }
 
 fn pulled() -> Error {
@@ -89,6 +91,31 @@ fn pulled() -> Error {
 }
 
 impl CabledTransport {
+    /// Takes the completions of a link that was disconnected in silence, on a fabric whose sends
+    /// wait for their peer. The other links lose what comes with them, and close after the silence.
+    fn collect_completions(&mut self) {
+        while let Some(event) = self.inner.poll() {
+            let link = match event {
+                Event::Completed { token, result } => {
+                    self.owed.push_back((token, result));
+                    continue;
+                }
+                Event::Accepted { link } => {
+                    self.inner.disconnect(link);
+                    continue;
+                }
+                Event::Message { link, .. }
+                | Event::Notified { link, .. }
+                | Event::Closed { link, .. } => link,
+                _ => continue,
+            };
+            if self.links.remove(&link) {
+                self.cut.insert(link);
+                self.unreported.push_back(link);
+            }
+        }
+    }
+
     fn count(&self, post: Result<Post>, bytes: usize) -> Result<Post> {
         self.cable.state().sent += if matches!(post, Ok(Post::Busy) | Err(_)) { 0 } else { bytes };
         post
@@ -125,6 +152,11 @@ unsafe impl Transport for CabledTransport {
         self.cut.remove(&link);
         self.unreported.retain(|&other| other != link);
         self.inner.disconnect(link);
+        if self.cable.state().condition == Condition::Silent
+            && !self.attributes.capabilities.contains(Capabilities::ABORT)
+        {
+            self.collect_completions();
+        }
     }
 
     fn send(
@@ -152,7 +184,12 @@ unsafe impl Transport for CabledTransport {
             self.unreported.extend(&self.links);
             self.cut.extend(self.links.drain());
         }
-        if let Some(link) = self.unreported.pop_front() {
+        if let Some((token, result)) = self.owed.pop_front() {
+            return Some(Event::Completed { token, result });
+        }
+        if condition != Condition::Silent
+            && let Some(link) = self.unreported.pop_front()
+        {
             return Some(Event::Closed { link, cause: pulled() });
         }
         // A link that has been disconnected still owes its completions.

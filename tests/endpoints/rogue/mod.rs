@@ -56,6 +56,8 @@ struct Targets {
     send: u64,
     /// Of `ACCEPTED_BYTES`, none of which have come.
     receive: u64,
+    /// A jump in sequence numbers that the fabric could not have caused.
+    gap: u32,
 }
 
 const ACCEPTED_BYTES: usize = 100;
@@ -64,7 +66,7 @@ fn offer(tag: u64, op: u64, len: u64, eager: u64) -> Packet {
     Packet::new(kind::OFFER, tag, 0, words(&[op, len, eager]))
 }
 
-fn violations(Targets { window, send, receive }: Targets) -> Vec<Vec<Packet>> {
+fn violations(Targets { window, send, receive, gap }: Targets) -> Vec<Vec<Packet>> {
     let (end, packet) = (WINDOW_BYTES as u64, Packet::new);
     let query = |offset, action, operand| {
         vec![packet(kind::QUERY, window, offset, words(&[1, action, operand, 0]))]
@@ -73,7 +75,7 @@ fn violations(Targets { window, send, receive }: Targets) -> Vec<Vec<Packet>> {
         vec![packet(0, 0, 0, &[])],
         vec![packet(200, 0, 0, &[])],
         vec![packet(kind::HELLO, 0, 0, &[0; 48])],
-        vec![Packet { skip: 1, ..packet(kind::EAGER, 9, 0, &[]) }],
+        vec![Packet { skip: gap, ..packet(kind::EAGER, 9, 0, &[]) }],
         vec![Packet { skip: u32::MAX, ..packet(kind::EAGER, 9, 0, &[]) }],
         vec![packet(kind::OFFER, 9, 0, &[1; 23])],
         vec![offer(9, 1, 10, 11)],
@@ -102,7 +104,7 @@ fn violations(Targets { window, send, receive }: Targets) -> Vec<Vec<Packet>> {
 fn each_violation_ends_the_link_and_fails_that_peers_operations() {
     for fabric in Fabric::plain() {
         let mut victim = Victim::new(fabric);
-        for index in 0..violations(Targets { window: 0, send: 0, receive: 0 }).len() {
+        for index in 0..violations(Targets { window: 0, send: 0, receive: 0, gap: 0 }).len() {
             println!("{fabric:?}, violation {index}");
             let (window, node) = (victim.window_id, victim.node());
             let (mut rogue, peer) = Rogue::join(fabric, node);
@@ -114,7 +116,8 @@ fn each_violation_ends_the_link_and_fails_that_peers_operations() {
             rogue.say(node, &offer(1, 7, ACCEPTED_BYTES as u64, 0));
             let send = bytemuck::pod_read_unaligned(&rogue.hear(node, kind::OFFER).payload[..8]);
             let receive = rogue.hear(node, kind::ACCEPT).stamp;
-            for packet in &violations(Targets { window, send, receive })[index] {
+            let gap = if rogue.is_ordered() { 1 } else { 1 << 30 };
+            for packet in &violations(Targets { window, send, receive, gap })[index] {
                 rogue.say(node, packet);
             }
             rogue.wait_to_be_cut_off(node);

@@ -2,7 +2,7 @@
 
 use weftlink_bootstrap::Secret;
 use weftlink_engine::{Endpoint, PeerId};
-use weftlink_transport::{Event, LinkId, Post, SendOptions, Transport};
+use weftlink_transport::{Capabilities, Event, LinkId, Post, SendOptions, Transport};
 
 use crate::fabric::{Fabric, options};
 use crate::node::{Node, SECRET, eventually};
@@ -95,6 +95,10 @@ impl Rogue {
         let challenge = self.hear(victim, kind::CHALLENGE).payload;
         let signed = [b"weftlink link 1 connector", &self.hello[..], &challenge[..16]];
         Packet::new(kind::PROOF, 0, 0, &Secret::new(SECRET).unwrap().sign(&signed))
+    }
+
+    pub(super) fn is_ordered(&self) -> bool {
+        self.transport.attributes().capabilities.contains(Capabilities::ORDERED)
     }
 
     pub(super) fn max_payload(&self) -> usize {

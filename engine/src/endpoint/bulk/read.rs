@@ -30,8 +30,9 @@ impl Pump<'_> {
             let parts_are_better = (self.peer.rails.is_some() || op.len > lane.largest_piece())
                 && lane.can_expose(&MemoryKind::Host, Access::WRITE);
             if is_mapped
-                || self.receiver_pulls
-                || lane.one_sided_is_faster(op.len) && !parts_are_better
+                || self
+                    .receiver_pulls
+                    .unwrap_or(lane.one_sided_is_faster(op.len) && !parts_are_better)
             {
                 // SAFETY: the op is live, and keeps the exposure until it is cleaned up.
                 let offered =
