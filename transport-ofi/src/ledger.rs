@@ -46,6 +46,11 @@ impl Outgoing {
         self.frames.len() == WINDOW_FRAMES || self.bytes >= WINDOW_BYTES
     }
 
+    /// Whether the window could do without confirmations for now.
+    pub(crate) fn is_nearly_empty(&self) -> bool {
+        self.frames.len() < WINDOW_FRAMES / RECEIPTS_PER_WINDOW / 2
+    }
+
     /// Whether a frame has gone out for which no receipt will come.
     pub(crate) fn has_unasked(&self) -> bool {
         self.unasked_frames > 0
@@ -111,7 +116,12 @@ impl Incoming {
     }
 
     /// Returns false for a repeat, or a frame outside the window.
+    #[inline]
     pub(crate) fn record(&mut self, sequence: u32) -> bool {
+        if sequence == self.received && self.early | self.awaited == 0 {
+            self.received = sequence.wrapping_add(1);
+            return true;
+        }
         let Some(bit) = self.bit(sequence).filter(|bit| self.early & bit == 0) else {
             return false;
         };

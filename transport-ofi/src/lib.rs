@@ -8,6 +8,7 @@
 mod address;
 mod fabric;
 mod host;
+mod leases;
 mod ledger;
 mod lifeline;
 mod link;
@@ -16,12 +17,13 @@ mod siblings;
 mod transport;
 mod wire;
 
+use weftlink_transport::interfaces::tcp_timeout;
 use weftlink_transport::{Backend, Device, Error, ErrorKind, Options, Result, Transport};
 
 use crate::fabric::Request;
 
-/// The libfabric backend. It reads `WEFTLINK_OFI_PROVIDER`, `WEFTLINK_OFI_DOMAIN` and
-/// `WEFTLINK_OFI_LIBRARY`, and libfabric reads its own variables, such as `FI_PROVIDER`.
+/// The libfabric backend. It reads `WEFTLINK_OFI_PROVIDER` and `WEFTLINK_OFI_LIBRARY`, and
+/// libfabric reads its own variables, such as `FI_PROVIDER`. Its devices are one provider's domains.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ofi;
 
@@ -38,9 +40,9 @@ impl Backend for Ofi {
         Request::read(options)?.devices()
     }
 
-    fn open(&self, _: &Device, options: &Options) -> Result<Box<dyn Transport>> {
-        let offer = Request::read(options)?.choose()?;
-        Ok(Box::new(transport::OfiTransport::open(&offer, options.local_ip.to_canonical())?))
+    fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>> {
+        let site = Request::read(options)?.site(device)?;
+        Ok(Box::new(transport::OfiTransport::open(&site, tcp_timeout(&options.settings)?)?))
     }
 }
 

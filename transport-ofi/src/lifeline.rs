@@ -7,15 +7,11 @@ use std::time::Duration;
 
 use rustix::event::{Timespec, epoll};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
+use weftlink_transport::interfaces::TCP_TIMEOUT;
 use weftlink_transport::{Error, ErrorKind, Result};
 
 use crate::wire::{RECORD_BYTES, Record, VERSION};
 
-/// A host that vanishes is noticed after a minute. Its kernel answers for a process that is busy.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
-    .with_time(Duration::from_secs(30))
-    .with_interval(Duration::from_secs(5))
-    .with_retries(6);
 const LISTENER: u64 = u64::MAX;
 const EVENTS_AT_ONCE: usize = 64;
 
@@ -29,6 +25,8 @@ pub(crate) enum Ready {
 pub(crate) struct Switchboard {
     listener: Socket,
     epoll: OwnedFd,
+    /// How long a peer's kernel may be silent. It answers for a process that is busy.
+    patience: Duration,
     pub(crate) address: SocketAddr,
 }
 
@@ -37,7 +35,7 @@ fn new_socket(address: SocketAddr) -> io::Result<Socket> {
 }
 
 impl Switchboard {
-    pub(crate) fn open(ip: IpAddr) -> Result<Self> {
+    pub(crate) fn open(ip: IpAddr, patience: Duration) -> Result<Self> {
         let open = || -> io::Result<Self> {
             let any_port = SocketAddr::new(ip, 0);
             let listener = new_socket(any_port)?;
@@ -51,7 +49,7 @@ impl Switchboard {
                 epoll::EventData::new_u64(LISTENER),
                 epoll::EventFlags::IN,
             )?;
-            Ok(Self { listener, epoll, address })
+            Ok(Self { listener, epoll, patience, address })
         };
         open().map_err(|cause| Error::system(format_args!("listen on {ip}"), cause))
     }
@@ -74,7 +72,9 @@ impl Switchboard {
 
     fn watch(&self, socket: Socket, link: usize) -> io::Result<Lifeline> {
         socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_keepalive(&KEEPALIVE)?;
+        let pause = (self.patience / 4).max(Duration::from_secs(1));
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
+        socket.set_tcp_user_timeout(Some(self.patience))?;
         // Edge-triggered, so that it says only once that a dial has got through.
         let interest = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
         epoll::add(&self.epoll, &socket, epoll::EventData::new_u64(link as u64), interest)?;
@@ -135,6 +135,13 @@ impl Lifeline {
                 Ok(0) => return Err(Error::new(ErrorKind::Closed, "the peer's process has ended")),
                 Ok(len) => self.partial.extend(&bytes[..len]),
                 Err(cause) if cause.kind() == IoKind::WouldBlock => return Ok(None),
+                Err(cause) if cause.kind() == IoKind::TimedOut => {
+                    let cause = format_args!(
+                        "the peer's host does not answer: it or the network has failed; \
+                         if that is only congested, raise {TCP_TIMEOUT}"
+                    );
+                    return Err(Error::new(ErrorKind::Closed, cause));
+                }
                 Err(cause) => {
                     let cause = format_args!("the peer's process or host is gone: {cause}");
                     return Err(Error::new(ErrorKind::Closed, cause));

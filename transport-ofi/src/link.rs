@@ -7,19 +7,20 @@ use slab::Slab;
 use weftlink_transport::{Error, Local, Post, Result, SendOptions, Token};
 
 use crate::address::Address;
-use crate::fabric::{Departure, Destination, Fabric};
+use crate::fabric::{
+    Departure, Destination, Fabric, Frame, LABEL_BYTES, MAX_POSTS_PER_LINK, SHARED_POSTS,
+};
 use crate::ledger::{Incoming, Outgoing};
 use crate::lifeline::Lifeline;
 use crate::wire::{Kind, PREFIX_BYTES, Prefix, Record, Tag};
 
-/// A peer that has stalled holds no more slots than this.
-const MAX_IN_FLIGHT: usize = 64;
 /// A socket takes this much unconfirmed data at once: half of Linux's initial send buffer.
 const SOCKET_ROOM: usize = 8 << 10;
 
 /// What a post's completion concerns.
 pub(crate) struct Note {
     pub(crate) link: Tag,
+    pub(crate) destination: Destination,
     pub(crate) work: Work,
 }
 
@@ -121,8 +122,10 @@ impl Link {
         }
     }
 
-    pub(crate) fn has_room(&self) -> bool {
-        self.in_flight < MAX_IN_FLIGHT
+    /// However many posts wait for other peers, it gets one.
+    pub(crate) fn has_room(&self, fabric: &Fabric<Note>) -> bool {
+        self.in_flight == 0
+            || self.in_flight < MAX_POSTS_PER_LINK && fabric.awaited_posts < SHARED_POSTS
     }
 
     /// The tokens of the unfinished posts whose buffers the provider does not have.
@@ -138,7 +141,7 @@ impl Link {
     }
 
     /// Sends a numbered frame.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(
         &mut self,
         fabric: &mut Fabric<Note>,
@@ -147,11 +150,14 @@ impl Link {
         [header, payload]: [&[u8]; 2],
         options: SendOptions,
     ) -> Result<Post> {
-        if self.outgoing.is_full() || !self.has_room() {
+        if self.outgoing.is_full() || !self.has_room(fabric) {
             return Ok(Post::Busy);
         }
         let (departure, sequence) = (fabric.profile.departure, self.outgoing.next());
-        let len = PREFIX_BYTES + header.len() + payload.len();
+        let len = LABEL_BYTES + PREFIX_BYTES + header.len() + payload.len();
+        if self.in_flight >= fabric.profile.max_long_posts && len > fabric.profile.max_inject {
+            return Ok(Post::Busy);
+        }
         let token = options.token.filter(|_| departure != Departure::OnInject);
         let may_be_staged = departure == Departure::ThroughSocket
             && (self.has_transfers || self.outgoing.unconfirmed_bytes() + len > SOCKET_ROOM);
@@ -159,11 +165,11 @@ impl Link {
         let wants_receipt = must_ask && !options.more || self.outgoing.is_receipt_due();
         let received = self.incoming.received();
         let prefix = Prefix { kind, wants_receipt, to: peer.tag, sequence, received }.encode();
-        let parts = [&prefix[..], header, payload];
+        let frame = Frame { label: peer.tag.nonce, parts: [&prefix, header, payload] };
         let was_taken = if departure == Departure::OnInject {
-            fabric.inject(peer.destination, parts)?
+            fabric.inject(peer.destination, frame)?
         } else {
-            self.post(fabric, peer, parts, (!may_be_staged).then_some(sequence))?
+            self.post(fabric, peer, frame, (!may_be_staged).then_some(sequence))?
         };
         if !was_taken {
             return Ok(Post::Busy);
@@ -179,12 +185,14 @@ impl Link {
         &mut self,
         fabric: &mut Fabric<Note>,
         peer: Peer,
-        parts: [&[u8]; 3],
+        frame: Frame<'_>,
         sequence: Option<u32>,
     ) -> Result<bool> {
-        let note = Note { link: self.tag, work: Work::Frame(sequence) };
-        let was_taken = fabric.send(peer.destination, parts, note)?;
+        let note =
+            Note { link: self.tag, destination: peer.destination, work: Work::Frame(sequence) };
+        let was_taken = fabric.send(peer.destination, frame, note)?;
         self.in_flight += usize::from(was_taken);
+        fabric.awaited_posts += usize::from(was_taken);
         Ok(was_taken)
     }
 
@@ -219,11 +227,11 @@ impl Link {
                 sequence: self.outgoing.next().wrapping_sub(1),
                 received: self.incoming.received(),
             };
-            let parts = [&prefix.encode()[..], &[], &[]];
-            let was_taken = if PREFIX_BYTES <= fabric.profile.max_inject {
-                fabric.inject(peer.destination, parts)?
+            let frame = Frame { label: peer.tag.nonce, parts: [&prefix.encode(), &[], &[]] };
+            let was_taken = if LABEL_BYTES + PREFIX_BYTES <= fabric.profile.max_inject {
+                fabric.inject(peer.destination, frame)?
             } else {
-                self.post(fabric, peer, parts, None)?
+                self.post(fabric, peer, frame, None)?
             };
             if was_taken {
                 self.mark_sent(prefix.wants_receipt);

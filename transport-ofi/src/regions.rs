@@ -3,7 +3,8 @@
 use slotmap::{DefaultKey, Key as _, KeyData, SlotMap};
 use weftlink_transport::{Access, Error, ErrorKind, Key, Result};
 
-use crate::fabric::Registration;
+use crate::fabric::{Registration, Source};
+use crate::leases::Lease;
 use crate::wire::{Fields, Tag, VERSION};
 
 /// Values by ids that are never valid again once they have been removed.
@@ -38,12 +39,14 @@ pub(crate) struct Region {
 
 impl Region {
     /// In bytes: version, access, the address modulo 8, then as `u64`s the nonce of the link's
-    /// exporting end, the provider's key, the base and the length.
-    pub(crate) fn key_for(&self, exporter: Tag) -> Key {
+    /// exporting end, the provider's key, the base and the length. Where peers pull, the address,
+    /// key and value of a lease follow.
+    pub(crate) fn key_for(&self, exporter: Tag, lease: Option<Lease>) -> Key {
         let Registration { key, base, .. } = self.registration;
-        let numbers = [exporter.nonce, key, base, self.len as u64].map(u64::to_le_bytes);
+        let lease = lease.into_iter().flat_map(|it| [it.word.address, it.word.key, it.value]);
+        let numbers = [exporter.nonce, key, base, self.len as u64].into_iter().chain(lease);
         let start = [VERSION, self.access.bits(), (self.address % 8) as u8];
-        start.into_iter().chain(numbers.into_iter().flatten()).collect()
+        start.into_iter().chain(numbers.flat_map(u64::to_le_bytes)).collect()
     }
 
     pub(crate) fn contains(&self, address: usize, len: usize) -> bool {
@@ -61,13 +64,14 @@ pub(crate) struct Import {
     pub(crate) key: u64,
     pub(crate) len: usize,
     pub(crate) access: Access,
+    pub(crate) lease: Option<Lease>,
     base: u64,
     misalignment: u8,
 }
 
 impl Import {
-    pub(crate) fn decode(key: &[u8], exporter: Tag, link: Tag) -> Result<Self> {
-        let Some((nonce, import)) = Self::parse(key, link) else {
+    pub(crate) fn decode(key: &[u8], exporter: Tag, link: Tag, has_lease: bool) -> Result<Self> {
+        let Some((nonce, import)) = Self::parse(key, link, has_lease) else {
             let cause = format_args!(
                 "these {} bytes are not an ofi key of version {VERSION}; \
                  run the same release of Weftlink at both ends",
@@ -81,12 +85,18 @@ impl Import {
         Ok(import)
     }
 
-    fn parse(key: &[u8], link: Tag) -> Option<(u64, Self)> {
+    fn parse(key: &[u8], link: Tag, has_lease: bool) -> Option<(u64, Self)> {
         let mut fields = Fields::of(key)?;
         let [access, misalignment] = fields.take()?;
         let (nonce, key, base) = (fields.u64()?, fields.u64()?, fields.u64()?);
         let (len, access) = (fields.u64()?.try_into().ok()?, Access::from_bits(access)?);
-        fields.0.is_empty().then_some((nonce, Self { link, key, len, access, base, misalignment }))
+        let mut lease = None;
+        if has_lease {
+            let word = Source { address: fields.u64()?, key: fields.u64()? };
+            lease = Some(Lease { word, value: fields.u64()? });
+        }
+        let import = Self { link, key, len, access, lease, base, misalignment };
+        fields.0.is_empty().then_some((nonce, import))
     }
 
     /// The remote address of an access. The target checks it too, but most providers then break

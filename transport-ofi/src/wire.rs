@@ -1,6 +1,6 @@
 //! What goes between two transports: frames on the fabric, and records on a lifeline.
 //!
-//! Numbers are little-endian. Everything starts with [`VERSION`], as addresses and keys do.
+//! Numbers are little-endian. Everything carries [`VERSION`], as addresses and keys do.
 
 use weftlink_transport::MAX_ADDRESS_BYTES;
 
@@ -74,9 +74,13 @@ pub(crate) enum Kind {
     Receipt = 2,
 }
 
-pub(crate) const PREFIX_BYTES: usize = 24;
+pub(crate) const PREFIX_BYTES: usize = 12;
+/// A link's index has three bytes in a prefix.
+pub(crate) const MAX_LINKS: usize = 1 << 24;
+const WANTS_RECEIPT: u8 = 1 << 2;
 
-/// In bytes: version, kind, `wants_receipt`, zero, then the rest in order.
+/// A frame's label is the nonce of `to`. Its first byte has the version in its upper half, then a
+/// zero bit, `wants_receipt` and two bits of kind. The index of `to` and the two counts follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Prefix {
     pub(crate) kind: Kind,
@@ -92,23 +96,24 @@ pub(crate) struct Prefix {
 impl Prefix {
     #[inline]
     pub(crate) fn encode(&self) -> [u8; PREFIX_BYTES] {
+        let first = VERSION << 4 | if self.wants_receipt { WANTS_RECEIPT } else { 0 };
+        let words =
+            [self.to.index << 8 | u32::from(first | self.kind as u8), self.sequence, self.received];
         let mut bytes = [0; PREFIX_BYTES];
-        bytes[..3].copy_from_slice(&[VERSION, self.kind as u8, self.wants_receipt.into()]);
-        bytes[4..16].copy_from_slice(&self.to.encode());
-        bytes[16..20].copy_from_slice(&self.sequence.to_le_bytes());
-        bytes[20..].copy_from_slice(&self.received.to_le_bytes());
+        bytes.copy_from_slice(words.map(u32::to_le_bytes).as_flattened());
         bytes
     }
 
     /// Also returns what follows it.
     #[inline]
-    pub(crate) fn decode(frame: &[u8]) -> Option<(Self, &[u8])> {
-        let mut fields = Fields::of(frame)?;
-        let [kind, wants_receipt, _] = fields.take()?;
+    pub(crate) fn decode(label: u64, frame: &[u8]) -> Option<(Self, &[u8])> {
+        let mut fields = Fields(frame);
+        let word = fields.u32()?;
+        let kind = (word as u8 & !WANTS_RECEIPT) ^ VERSION << 4;
         let prefix = Self {
             kind: *[Kind::Message, Kind::Notice, Kind::Receipt].get(usize::from(kind))?,
-            wants_receipt: wants_receipt != 0,
-            to: fields.tag()?,
+            wants_receipt: word as u8 & WANTS_RECEIPT != 0,
+            to: Tag { index: word >> 8, nonce: label },
             sequence: fields.u32()?,
             received: fields.u32()?,
         };
@@ -165,19 +170,20 @@ impl Record {
 mod tests {
     use super::*;
 
-    const TAG: Tag = Tag { index: 7, nonce: u64::MAX - 1 };
+    const TAG: Tag = Tag { index: MAX_LINKS as u32 - 2, nonce: u64::MAX - 1 };
 
     #[test]
     fn only_a_whole_prefix_of_our_version_decodes() {
         let prefix =
             Prefix { kind: Kind::Notice, wants_receipt: true, to: TAG, sequence: 1, received: 2 };
         let bytes = prefix.encode();
-        assert_eq!(Prefix::decode(&[&bytes[..], b"rest"].concat()), Some((prefix, &b"rest"[..])));
-        assert!((0..PREFIX_BYTES).all(|len| Prefix::decode(&bytes[..len]).is_none()));
-        for version_or_kind in [0, 1] {
+        let frame = [&bytes[..], b"rest"].concat();
+        assert_eq!(Prefix::decode(TAG.nonce, &frame), Some((prefix, &b"rest"[..])));
+        assert!((0..PREFIX_BYTES).all(|len| Prefix::decode(TAG.nonce, &bytes[..len]).is_none()));
+        for version_or_kind in [0x10, 0x80, 0x08, 0x02] {
             let mut spoilt = bytes;
-            spoilt[version_or_kind] = 9;
-            assert_eq!(Prefix::decode(&spoilt), None);
+            spoilt[0] ^= version_or_kind;
+            assert_eq!(Prefix::decode(TAG.nonce, &spoilt), None);
         }
     }
 

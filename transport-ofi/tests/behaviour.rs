@@ -2,9 +2,10 @@
 
 mod common;
 
-use common::{HEADER, Pair, eventually, open, options};
+use common::{HEADER, Pair, eventually, link, open, options};
 use weftlink_transport::{
-    Access, Backend, ErrorKind, Event, Local, Memory, MemoryKind, Post, SendOptions, Token,
+    Access, Backend, Device, ErrorKind, Event, Local, Memory, MemoryKind, Post, SendOptions, Token,
+    Usage,
 };
 use weftlink_transport_ofi::Ofi;
 
@@ -63,6 +64,49 @@ fn a_key_works_only_on_its_link_and_while_it_is_registered() {
     }
 }
 
+/// Under `ofi_rxm`, their frames hold more receives than are usually posted.
+#[test]
+fn peers_that_stall_in_mid_transfer_hold_up_no_other() {
+    for (provider, peers, len) in [("tcp", 3, 200_000), ("sockets", 1, 60_000), ("shm", 3, 4000)] {
+        let mut pair = Pair::new(provider);
+        let payload = vec![3; len];
+        let mut stalled = Vec::from_iter((0..peers).map(|_| open(provider)));
+        let links = Vec::from_iter(stalled.iter_mut().map(|it| link(&mut **it, &mut *pair.callee)));
+        for (peer, (out, into)) in stalled.iter_mut().zip(links) {
+            for (sender, link) in [(peer, out), (&mut pair.callee, into)] {
+                let mut send = || sender.send(link, &HEADER, &payload, SendOptions::default());
+                while send().unwrap() != Post::Busy {}
+            }
+        }
+        for _ in 0..20 {
+            let mut post = Post::Busy;
+            eventually(|| {
+                if post == Post::Busy {
+                    post = (pair.caller.send(pair.out, &HEADER, &payload, SendOptions::default()))
+                        .unwrap();
+                }
+                pair.caller.poll();
+                pair.callee.maintain();
+                matches!(pair.callee.poll()?, Event::Message { link, .. } if link == pair.into)
+                    .then_some(())
+            });
+        }
+    }
+}
+
+#[test]
+fn devices_are_one_providers_domains() {
+    let mut options = options("tcp");
+    let loopback = &Ofi.devices(&options).unwrap()[0];
+    assert_eq!((loopback.name.as_str(), &loopback.usage), ("lo", &Usage::AsFallback));
+    assert!(loopback.description.contains("provider tcp"), "{loopback:?}");
+    let error = Ofi.open(&Device::new("nowhere0", ""), &options).err().unwrap();
+    assert!(error.to_string().contains("does not have nowhere0"), "{error}");
+    options.settings.set("WEFTLINK_DEVICES", "^lo");
+    let error = Ofi.open_preferred(&options).err().unwrap();
+    assert!(error.to_string().contains("allows no device"), "{error}");
+}
+
 #[test]
 fn different_providers_do_not_link() {
     let (mut tcp, shm) = (open("tcp"), open("shm"));
@@ -75,7 +119,6 @@ fn different_providers_do_not_link() {
 fn a_bad_setting_gives_its_cause_and_the_remedy() {
     for (name, value, cause, remedy) in [
         ("WEFTLINK_OFI_PROVIDER", "pigeon", "PROVIDER=pigeon", "sockets"),
-        ("WEFTLINK_OFI_DOMAIN", "nowhere0", "DOMAIN is \"nowhere0\"", "must be one of"),
         ("WEFTLINK_OFI_LIBRARY", "/nonexistent/libfabric.so", "/nonexistent", "install it"),
         ("WEFTLINK_OFI_LIBRARY", "libc.so.6", "undefined symbol", "install it"),
     ] {

@@ -34,7 +34,9 @@ fn tcp() {
 
 #[test]
 fn shm() {
-    check("shm", &["messages: every size"]);
+    // Later releases read only from other processes, which `scripts/test-ofi` checks.
+    let reads = Ofi.devices(&options("shm")).unwrap()[0].description.contains("libfabric 1.17");
+    check("shm", &[if reads { "host memory: revoked mid-transfer" } else { "messages: fairness" }]);
 }
 
 #[test]

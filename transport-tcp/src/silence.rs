@@ -8,10 +8,10 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use socket2::{Socket, TcpKeepalive};
-use weftlink_transport::settings::{Settings, parse_duration};
-use weftlink_transport::{Error, ErrorKind, Result};
+use weftlink_transport::Result;
+use weftlink_transport::interfaces::{TCP_TIMEOUT, tcp_timeout};
+use weftlink_transport::settings::Settings;
 
-const SETTING: &str = "WEFTLINK_TCP_TIMEOUT";
 const ESTABLISHED: u8 = 1;
 
 pub(crate) struct Silence {
@@ -21,11 +21,7 @@ pub(crate) struct Silence {
 
 impl Silence {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        let within = Duration::from_secs(2)..=Duration::from_secs(24 * 3600);
-        let parse = |text: &str| parse_duration(text).filter(|limit| within.contains(limit));
-        let limit = settings.parse(SETTING, "a time from 2s to 24h", parse);
-        let limit = limit.map_err(|cause| Error::new(ErrorKind::Invalid, cause))?;
-        Ok(Self { limit: limit.unwrap_or(Duration::from_secs(30)), last_check: Instant::now() })
+        Ok(Self { limit: tcp_timeout(settings)?, last_check: Instant::now() })
     }
 
     /// Has the kernel probe a link when it is idle. It gives up later than we do.
@@ -60,7 +56,7 @@ impl Silence {
         (info.tcpi_state == ESTABLISHED && has_asked && silent_for >= self.limit).then(|| {
             format!(
                 "has not answered for {:?}: its host or the network has failed; \
-                 if that is only congested, raise {SETTING}",
+                 if that is only congested, raise {TCP_TIMEOUT}",
                 self.limit
             )
         })

@@ -2,8 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
+use crate::settings::{Settings, parse_duration};
 use crate::{Device, Error, ErrorKind, Result, Usage};
+
+pub const TCP_TIMEOUT: &str = "WEFTLINK_TCP_TIMEOUT";
+
+/// How long a peer's host may leave TCP unanswered.
+pub fn tcp_timeout(settings: &Settings) -> Result<Duration> {
+    let within = Duration::from_secs(2)..=Duration::from_secs(24 * 3600);
+    let parse = |text: &str| parse_duration(text).filter(|limit| within.contains(limit));
+    let limit = settings.parse(TCP_TIMEOUT, "a time from 2s to 24h", parse);
+    let limit = limit.map_err(|cause| Error::new(ErrorKind::Invalid, cause))?;
+    Ok(limit.unwrap_or(Duration::from_secs(30)))
+}
 
 pub struct Interface {
     name: String,

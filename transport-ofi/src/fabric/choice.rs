@@ -1,25 +1,35 @@
-//! Choosing the provider and domain.
+//! Choosing the provider, and what to ask of it on one of its domains.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use weftlink_transport::interfaces::Interface;
 use weftlink_transport::settings::Settings;
-use weftlink_transport::{Device, Error, ErrorKind, Options, Result, Usage};
+use weftlink_transport::{Device, Error, ErrorKind, Options, Result};
 
+use super::devices;
 use super::library::{DEFAULT_FILE, Library};
 use super::offer::{Offer, Query};
 use super::profile::Family;
-use super::sys::{FI_ATOMIC, FI_MSG, FI_RMA};
+use super::sys::{FI_ATOMIC, FI_MR_PROV_KEY, FI_MSG, FI_RMA};
 
 const PROVIDER: &str = "WEFTLINK_OFI_PROVIDER";
-const DOMAIN: &str = "WEFTLINK_OFI_DOMAIN";
 const LIBRARY: &str = "WEFTLINK_OFI_LIBRARY";
 
 /// What the user asked for.
 pub(crate) struct Request<'a> {
     library: &'static Library,
     provider: Option<&'a str>,
-    domain: Option<&'a str>,
     local_ip: IpAddr,
+}
+
+/// Where a transport opens.
+pub(crate) struct Site {
+    pub(super) offer: Offer,
+    /// The speed of its port, if that is known.
+    pub(super) megabits: Option<u32>,
+    /// Where its lifelines listen.
+    pub(crate) ip: IpAddr,
 }
 
 /// libfabric applies this filter by itself.
@@ -38,52 +48,49 @@ impl<'a> Request<'a> {
             |name| options.settings.text(name).map_err(|why| Error::new(ErrorKind::Invalid, why));
         Ok(Self {
             provider: setting(PROVIDER)?,
-            domain: setting(DOMAIN)?,
             library: Library::load(setting(LIBRARY)?.unwrap_or(DEFAULT_FILE))?,
             local_ip: options.local_ip.to_canonical(),
         })
     }
 
-    /// One device for each provider and domain, in order of preference.
+    /// The domains of the chosen provider. The first also names the other providers.
     pub(crate) fn devices(&self) -> Result<Vec<Device>> {
-        let mut devices = Vec::<Device>::new();
-        for offer in self.candidates()? {
-            let name = label(&offer);
-            if devices.iter().all(|device| device.name != name) {
-                let state = if offer.is_down() { ", port down" } else { "" };
-                let (fabric, version) = (offer.fabric_name(), self.library.version());
-                let mut device =
-                    Device::new(name, format!("fabric {fabric}, libfabric {version}{state}"));
-                device.usage = if devices.is_empty() { Usage::AsFallback } else { Usage::IfListed };
-                devices.push(device);
-            }
+        let (offers, others) = self.offers_by_choice()?;
+        let mut devices = devices::list(&offers, self.local_ip)?;
+        if !others.is_empty() {
+            devices[0].description += &format!("; other providers: {}", providers(&others));
         }
         Ok(devices)
     }
 
-    pub(crate) fn choose(&self) -> Result<Offer> {
-        let candidates = self.candidates()?;
-        let mut tried = Vec::new();
-        for candidate in candidates.iter().filter(|offer| !offer.is_down()) {
-            // A query with a source address covers all of the provider's domains.
-            if !tried.contains(&candidate.provider()) {
-                if let Some(offer) = self.most_capable(candidate)? {
-                    return Ok(offer);
-                }
-                tried.push(candidate.provider());
-            }
-        }
-        let names = list(candidates.iter().map(label));
-        let cause = if tried.is_empty() {
-            format!("the port of each of {names} is down; bring one up")
-        } else {
-            format!(
-                "none of {names} can listen on this rank's address, {}; \
-                 start the job at an address on the fabric's network, or choose another domain",
-                self.local_ip
-            )
+    pub(crate) fn site(&self, device: &Device) -> Result<Site> {
+        let (offers, _) = self.offers_by_choice()?;
+        let (provider, name) = (offers[0].provider(), &device.name);
+        let unusable = |what| {
+            let cause = format_args!(
+                "the provider {provider} {what} {name}; `weftlink info` lists its devices"
+            );
+            Error::new(ErrorKind::Unavailable, cause)
         };
-        Err(Error::new(ErrorKind::Unavailable, cause))
+        let domain = Vec::from_iter(offers.iter().filter(|offer| offer.domain_name() == *name));
+        let first = *domain.first().ok_or_else(|| unusable("does not have"))?;
+        let (ip, source, megabits) = if Family::of(first).runs_on_interfaces() {
+            let interface = Interface::find(name, self.local_ip)?;
+            let ip = interface.ip(self.local_ip);
+            (ip, Some(ip), interface.megabits())
+        } else {
+            (self.local_ip, self.best_source(&domain), first.card().megabits)
+        };
+        let offer = self.most_capable(first, source)?;
+        Ok(Site { offer: offer.ok_or_else(|| unusable("cannot listen on"))?, megabits, ip })
+    }
+
+    /// The address of a card that has several, such as RoCE's.
+    fn best_source(&self, domain: &[&Offer]) -> Option<IpAddr> {
+        domain.iter().filter_map(|offer| offer.source_ip()).min_by_key(|&ip| {
+            let is_link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+            (ip != self.local_ip, is_link_local, ip.is_ipv4() != self.local_ip.is_ipv4())
+        })
     }
 
     /// Only messages are asked for, so that a slow provider cannot win by having atomics.
@@ -92,25 +99,16 @@ impl<'a> Request<'a> {
         let mut offers = Offer::all(self.library, query)?;
         // The `efa` fabric of the same device needs no receive posted for every message.
         offers.retain(|offer| offer.fabric_name() != "efa-direct");
-        offers.sort_by_key(|offer| Family::of(offer).is_last_resort());
+        offers.sort_by_key(Family::of);
         Ok(offers)
     }
 
-    /// What the settings allow, which is never nothing.
-    fn candidates(&self) -> Result<Vec<Offer>> {
-        let mut offers = self.offers(self.provider)?;
-        if offers.is_empty() {
-            return Err(self.no_provider());
-        }
-        if let Some(domain) = self.domain {
-            let known = list(offers.iter().map(Offer::domain_name));
-            offers.retain(|offer| offer.domain_name() == domain);
-            if offers.is_empty() {
-                let cause = format_args!("{DOMAIN} is {domain:?}, but must be one of {known}");
-                return Err(Error::new(ErrorKind::Unavailable, cause));
-            }
-        }
-        Ok(offers)
+    /// The offers of the best provider that the settings allow, which are never none, and the rest.
+    fn offers_by_choice(&self) -> Result<(Vec<Offer>, Vec<Offer>)> {
+        let offers = self.offers(self.provider)?;
+        let best = offers.iter().min_by_key(|offer| offer.card().is_down);
+        let provider = best.ok_or_else(|| self.no_provider())?.provider();
+        Ok(offers.into_iter().partition(|offer| offer.provider() == provider))
     }
 
     fn no_provider(&self) -> Error {
@@ -122,7 +120,7 @@ impl<'a> Request<'a> {
         } else {
             format!(" with {}", wishes.join(" and "))
         };
-        let others = list(self.offers(None).unwrap_or_default().iter().map(Offer::provider));
+        let others = providers(&self.offers(None).unwrap_or_default());
         let remedy = if others.is_empty() {
             "`fi_info -t FI_EP_RDM` lists those that work here".to_owned()
         } else {
@@ -133,24 +131,25 @@ impl<'a> Request<'a> {
         Error::new(ErrorKind::Unavailable, cause)
     }
 
-    /// The candidate with as many one-sided operations as it has, at this rank's address.
-    fn most_capable(&self, candidate: &Offer) -> Result<Option<Offer>> {
-        let provider = candidate.provider();
-        let source = candidate.uses_ip().then_some(self.local_ip);
+    /// The same domain with as many one-sided operations as it has, at the address `source`.
+    fn most_capable(&self, domain: &Offer, source: Option<IpAddr>) -> Result<Option<Offer>> {
+        let provider = domain.provider();
         let fits = |offer: &Offer| {
+            let is_same_domain = offer.domain_name() == domain.domain_name();
             let is_in_place = match source {
-                Some(ip) => {
-                    offer.source_ip() == Some(ip)
-                        && self.domain.is_none_or(|name| name == offer.domain_name())
-                }
-                None => {
-                    offer.fabric_name() == candidate.fabric_name()
-                        && offer.domain_name() == candidate.domain_name()
-                }
+                // An interface is known by its address, whatever the provider calls it.
+                Some(_) if Family::of(domain).runs_on_interfaces() => offer.source_ip() == source,
+                Some(_) => is_same_domain && offer.source_ip() == source,
+                None => is_same_domain && offer.fabric_name() == domain.fabric_name(),
             };
             is_in_place && offer.provider() == provider
         };
-        for extra in [FI_RMA | FI_ATOMIC, FI_RMA, 0] {
+        // For atomics, `ofi_rxm` files each region under its key. But a provider that chooses the
+        // keys may cache its registrations, and give overlapping regions the same one. The second
+        // region then takes the first one's entry, and the key is refused once either has closed.
+        let confuses_regions = provider.ends_with("ofi_rxm") && domain.needs(FI_MR_PROV_KEY);
+        let atomics = if confuses_regions { 0 } else { FI_ATOMIC };
+        for extra in [FI_RMA | atomics, FI_RMA, 0] {
             let query = Query { capabilities: FI_MSG | extra, provider: Some(&provider), source };
             if let Some(offer) = Offer::all(self.library, query)?.into_iter().find(fits) {
                 return Ok(Some(offer));
@@ -160,10 +159,6 @@ impl<'a> Request<'a> {
     }
 }
 
-fn label(offer: &Offer) -> String {
-    format!("{} on {}", offer.provider(), offer.domain_name())
-}
-
-fn list(names: impl Iterator<Item = String>) -> String {
-    Vec::from_iter(std::collections::BTreeSet::from_iter(names)).join(", ")
+fn providers(offers: &[Offer]) -> String {
+    Vec::from_iter(BTreeSet::from_iter(offers.iter().map(Offer::provider))).join(", ")
 }

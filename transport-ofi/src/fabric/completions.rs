@@ -1,19 +1,27 @@
 //! Reading the completion queue, which is also what makes the provider progress.
 
+use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::null_mut;
 
 use weftlink_transport::{Error, ErrorKind, Result};
 
 use super::library::text;
-use super::sys::{self, call};
-use super::{Fabric, RECEIVE_SLOTS, Slot};
+use super::sys::{self, TRY_AGAIN, call};
+use super::{Fabric, Slot, Use};
 
 const BATCH: usize = 16;
 
+/// What a look at the queue found.
+pub(crate) enum Found {
+    Nothing,
+    /// A frame has arrived with this label. Its bytes stay until the next [`Fabric::look`].
+    Frame(u64, *const [u8]),
+    /// Something else, which [`Fabric::take_completion`] must be called for.
+    Completion,
+}
+
 pub(crate) enum Completion<Note> {
-    /// A frame has arrived. Its bytes stay until the next [`Fabric::next_completion`].
-    Frame(*const [u8]),
     /// A peer's write has landed, with this completion data.
     Written(u64),
     /// A send or a transfer has ended. Its slot's bytes stay until the next post.
@@ -24,53 +32,93 @@ pub(crate) enum Completion<Note> {
     Other,
 }
 
+enum Trouble {
+    Receives(Error),
+    Queue(isize),
+}
+
 /// Completions that have been read, and not yet handed out.
 #[derive(Default)]
 pub(super) struct Batch {
     entries: [sys::fi_cq_data_entry; BATCH],
     unread: Range<usize>,
+    /// What stands in the way of the next entry.
+    trouble: Option<Trouble>,
 }
 
 impl<Note> Fabric<Note> {
-    #[inline]
-    pub(crate) fn next_completion(&mut self) -> Option<Completion<Note>> {
-        if let Err(error) = self.post_receives() {
-            // One receive fewer is better than a poll that fails for ever.
-            self.unposted.pop();
-            return Some(Completion::Broken(error));
+    #[inline(always)]
+    pub(crate) fn look(&mut self) -> Found {
+        if self.lacks_receives()
+            && let Err(error) = self.post_receives()
+        {
+            self.batch.trouble = Some(Trouble::Receives(error));
+            return Found::Completion;
         }
         if self.batch.unread.is_empty() {
             let (queue, entries) = (self.endpoint.queue, self.batch.entries.as_mut_ptr());
             // SAFETY: the queue is open, and has the format of these entries.
             match unsafe { call!((*queue).ops, read(queue, entries.cast(), BATCH)) } {
-                count @ 0.. => self.batch.unread = 0..count as usize,
-                status if status == -(libc::EAGAIN as isize) => return None,
-                status => return Some(self.read_error(status)),
+                count @ 1.. => self.batch.unread = 0..count as usize,
+                0 | TRY_AGAIN => return Found::Nothing,
+                status => {
+                    self.batch.trouble = Some(Trouble::Queue(status));
+                    return Found::Completion;
+                }
             }
         }
-        let entry = self.batch.entries[self.batch.unread.next()?];
-        // Without `FI_RX_CQ_DATA` this takes no receive, whatever its context may be.
-        if entry.flags & sys::FI_REMOTE_WRITE != 0 {
-            let has_data = entry.flags & sys::FI_REMOTE_CQ_DATA != 0;
-            return Some(if has_data {
-                Completion::Written(entry.data)
-            } else {
-                Completion::Other
-            });
-        }
-        Some(match self.slots.find(entry.op_context) {
-            Some(slot) if slot.0 < RECEIVE_SLOTS => {
-                self.unposted.push(slot);
-                let len = entry.len.min(self.profile.max_frame);
-                Completion::Frame(std::ptr::slice_from_raw_parts(self.slots.buffer(slot).0, len))
+        let sys::fi_cq_data_entry { op_context, flags, len, data, .. } =
+            self.batch.entries[self.batch.unread.start];
+        // Without `FI_RX_CQ_DATA` a peer's write takes no receive, whatever its context may be.
+        let Some(slot) =
+            self.find_receive(op_context).filter(|_| flags & sys::FI_REMOTE_WRITE == 0)
+        else {
+            return Found::Completion;
+        };
+        self.batch.unread.start += 1;
+        self.end_receive(slot);
+        let len = len.min(self.profile.max_frame);
+        // SAFETY: the provider has filled this much of the slot, and no longer holds it.
+        let bytes = unsafe { std::slice::from_raw_parts(self.slots.buffer(slot).0, len) };
+        match bytes.split_first_chunk() {
+            Some((label, rest)) if !self.profile.has_label_apart => {
+                Found::Frame(u64::from_le_bytes(*label), rest)
             }
-            Some(slot) => self.end(slot, Ok(())),
-            None => Completion::Other,
-        })
+            _ => Found::Frame(data, bytes),
+        }
+    }
+
+    #[inline(always)]
+    fn find_receive(&self, context: *mut c_void) -> Option<Slot> {
+        self.slots.find(context).filter(|slot| matches!(self.uses[slot.0], Use::Receive))
+    }
+
+    pub(crate) fn take_completion(&mut self) -> Completion<Note> {
+        let entry = match self.batch.trouble.take() {
+            Some(Trouble::Receives(error)) => return Completion::Broken(error),
+            Some(Trouble::Queue(status)) => return self.read_error(status),
+            None => self.batch.unread.next().map(|index| self.batch.entries[index]),
+        };
+        let Some(sys::fi_cq_data_entry { op_context, flags, data, .. }) = entry else {
+            return Completion::Other;
+        };
+        if flags & sys::FI_REMOTE_WRITE == 0 {
+            self.slots.find(op_context).map_or(Completion::Other, |slot| self.end(slot, Ok(())))
+        } else if flags & sys::FI_REMOTE_CQ_DATA != 0 {
+            Completion::Written(data)
+        } else {
+            Completion::Other
+        }
     }
 
     fn end(&mut self, slot: Slot, result: Result<()>) -> Completion<Note> {
-        let Some(note) = self.notes[slot.0].take() else { return Completion::Other };
+        let note = match std::mem::replace(&mut self.uses[slot.0], Use::Free) {
+            Use::Post(note) => note,
+            other => {
+                self.uses[slot.0] = other;
+                return Completion::Other;
+            }
+        };
         self.free.push(slot);
         Completion::Ended(note, result.map(|()| self.slots.buffer(slot).0.cast_const()))
     }
@@ -82,7 +130,7 @@ impl<Note> Fabric<Note> {
             // SAFETY: the queue is open, and the entry is as large as our interface's.
             status = unsafe { call!((*queue).ops, readerr(queue, &mut entry, 0)) };
         }
-        if status == -(libc::EAGAIN as isize) || status == -(libc::EINTR as isize) {
+        if status == TRY_AGAIN || status == -(libc::EINTR as isize) {
             return Completion::Other;
         }
         if let Err(error) = self.endpoint.library.check("read its completions", status) {
@@ -90,10 +138,8 @@ impl<Note> Fabric<Note> {
         }
         match self.slots.find(entry.op_context) {
             // A stranger's frame was too long, or a peer's broke off, which its link will show.
-            Some(slot) if slot.0 < RECEIVE_SLOTS => {
-                if !self.unposted.contains(&slot) {
-                    self.unposted.push(slot);
-                }
+            Some(slot) if matches!(self.uses[slot.0], Use::Receive) => {
+                self.end_receive(slot);
                 Completion::Other
             }
             Some(slot) => self.end(slot, Err(self.explain(&entry))),

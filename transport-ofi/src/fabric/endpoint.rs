@@ -13,11 +13,13 @@ use super::sys::{self, call};
 
 /// The longest name of an endpoint that fits in an address.
 pub(crate) const MAX_NAME_BYTES: usize = 128;
+/// Room for the posts, the receives, and peers' notifications.
+const COMPLETIONS: usize = 2 * super::SHARED_POSTS;
 /// How often a random key may turn out to be in use.
 const KEY_ATTEMPTS: usize = 16;
 
 /// A peer's place in the address vector.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Destination(pub(super) sys::fi_addr_t);
 
 /// Registered memory.
@@ -37,11 +39,14 @@ pub(super) struct Endpoint {
     domain: *mut sys::fid_domain,
     peers: *mut sys::fid_av,
     pub(super) queue: *mut sys::fid_cq,
+    /// Only where reads are pulls, which are then all that completes apart from receives.
+    pub(super) read_queue: *mut sys::fid_cq,
     pub(super) raw: *mut sys::fid_ep,
     regions: Slab<*mut sys::fid_mr>,
     binds_regions: bool,
     addresses_regions_virtually: bool,
-    key_mask: u64,
+    /// `None` if the provider chooses the keys.
+    key_mask: Option<u64>,
     has_text_names: bool,
     pub(super) name: Vec<u8>,
     /// Whether it may reach peers on this host through the `shm` provider.
@@ -49,7 +54,7 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn open(offer: &Offer, completions: usize) -> Result<Self> {
+    pub(super) fn open(offer: &Offer, pulls: bool) -> Result<Self> {
         let key_bytes = offer.domain().mr_key_size.clamp(1, 8);
         let mut endpoint = Self {
             library: offer.library,
@@ -57,26 +62,27 @@ impl Endpoint {
             domain: null_mut(),
             peers: null_mut(),
             queue: null_mut(),
+            read_queue: null_mut(),
             raw: null_mut(),
             regions: Slab::new(),
             binds_regions: offer.needs(sys::FI_MR_ENDPOINT),
             addresses_regions_virtually: offer.needs(sys::FI_MR_VIRT_ADDR),
-            key_mask: u64::MAX >> (64 - 8 * key_bytes),
+            key_mask: (!offer.needs(sys::FI_MR_PROV_KEY)).then(|| u64::MAX >> (64 - 8 * key_bytes)),
             has_text_names: offer.info().addr_format == sys::FI_ADDR_STR,
             name: vec![0; MAX_NAME_BYTES],
             has_shortcut: false,
         };
-        signals::preserved(|| endpoint.open_objects(offer, completions))?;
+        signals::preserved(|| endpoint.open_objects(offer, pulls))?;
         Ok(endpoint)
     }
 
-    fn open_objects(&mut self, offer: &Offer, completions: usize) -> Result<()> {
+    fn open_objects(&mut self, offer: &Offer, pulls: bool) -> Result<()> {
         let (library, info, none) = (self.library, offer.as_ptr(), null_mut());
         let place = format!("{} on {}", offer.provider(), offer.domain_name());
         let check = |action, status| library.check(format_args!("{action} of {place}"), status);
         let mut table = sys::fi_av_attr { type_: offer.domain().av_type, ..Default::default() };
         let format = sys::FI_CQ_FORMAT_DATA;
-        let mut queue = sys::fi_cq_attr { size: completions, format, ..Default::default() };
+        let mut queue = sys::fi_cq_attr { size: COMPLETIONS, format, ..Default::default() };
         let mut name_len = self.name.len();
         // SAFETY: each object is used only once it has opened, and starts with its `fid`.
         unsafe {
@@ -90,6 +96,10 @@ impl Endpoint {
             check("open an address vector", status)?;
             let status = call!(opens, cq_open(domain, &mut queue, &mut self.queue, none));
             check("open a completion queue", status)?;
+            if pulls {
+                let status = call!(opens, cq_open(domain, &mut queue, &mut self.read_queue, none));
+                check("open a completion queue", status)?;
+            }
             check("open an endpoint", call!(opens, endpoint(domain, info, &mut self.raw, none)))?;
 
             let (fid, basics) = (self.raw.cast(), (*self.raw).fid.ops);
@@ -99,8 +109,10 @@ impl Endpoint {
                 self.has_shortcut = call!((*self.raw).ops, setopt(fid, level, option, no, 1)) < 0;
             }
             check("bind the address vector", call!(basics, bind(fid, self.peers.cast(), 0)))?;
-            let both = sys::FI_SEND | sys::FI_RECV;
-            check("bind the completion queue", call!(basics, bind(fid, self.queue.cast(), both)))?;
+            let transmit_queue = if pulls { self.read_queue } else { self.queue };
+            for (queue, side) in [(transmit_queue, sys::FI_SEND), (self.queue, sys::FI_RECV)] {
+                check("bind a completion queue", call!(basics, bind(fid, queue.cast(), side)))?;
+            }
             check("enable an endpoint", call!(basics, control(fid, sys::FI_ENABLE as _, none)))?;
             let name = self.name.as_mut_ptr().cast();
             check("name an endpoint", call!((*self.raw).cm, getname(fid, name, &mut name_len)))?;
@@ -141,7 +153,8 @@ impl Endpoint {
         Ok(Destination(place))
     }
 
-    /// Registers memory for this endpoint's own operations, and for `access` by peers.
+    /// Registers memory for reads and writes by this endpoint, for `access` by peers, and for any
+    /// of libfabric's other `uses`.
     ///
     /// # Safety
     /// The memory is mapped, and stays so while anything may use the registration.
@@ -150,8 +163,9 @@ impl Endpoint {
         address: *mut u8,
         len: usize,
         access: Access,
+        uses: u64,
     ) -> Result<Registration> {
-        let mut flags = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
+        let mut flags = uses | sys::FI_READ | sys::FI_WRITE;
         if access.intersects(Access::READ | Access::ATOMIC) {
             flags |= sys::FI_REMOTE_READ;
         }
@@ -160,8 +174,7 @@ impl Endpoint {
         }
         let (mut region, mut status) = (null_mut(), 0);
         for _ in 0..KEY_ATTEMPTS {
-            // A provider that chooses its own keys ignores this one.
-            let key = crate::random()? & self.key_mask;
+            let key = self.key_mask.map_or(Ok(0), |mask| crate::random().map(|key| key & mask))?;
             let (fid, start) = (self.domain.cast(), address.cast());
             // SAFETY: the caller's promise, and the domain is open.
             status = unsafe {
@@ -170,7 +183,7 @@ impl Endpoint {
                     reg(fid, start, len, flags, 0, key, 0, &mut region, null_mut())
                 )
             };
-            if status != -(sys::FI_ENOKEY as isize) {
+            if status != -(sys::FI_ENOKEY as isize) || self.key_mask.is_none() {
                 break;
             }
         }
@@ -184,7 +197,7 @@ impl Endpoint {
                     status = call!(basics, control(fid, sys::FI_ENABLE as _, null_mut()));
                 }
                 if status < 0 {
-                    close(&mut region);
+                    close(region);
                     return Err(self.library.error("bind memory to its endpoint", status));
                 }
             }
@@ -198,29 +211,33 @@ impl Endpoint {
     }
 
     pub(super) fn deregister(&mut self, registration: Registration) {
-        // SAFETY: it is open. One that is too busy to close is kept for another try at the end.
-        if unsafe { close(&mut self.regions[registration.index]) } {
-            self.regions.remove(registration.index);
-        }
+        // SAFETY: it is open.
+        unsafe { close(self.regions.remove(registration.index)) };
     }
 
-    /// Returns whether the provider has let go of all buffers.
+    /// Returns whether the provider has let go of all buffers. A second call does nothing.
     pub(super) fn close(&mut self) -> bool {
+        let mut endpoint = std::mem::take(&mut self.raw);
+        let holders: [*mut sys::fid; 5] = [
+            std::mem::take(&mut self.queue).cast(),
+            std::mem::take(&mut self.read_queue).cast(),
+            std::mem::take(&mut self.peers).cast(),
+            std::mem::take(&mut self.domain).cast(),
+            std::mem::take(&mut self.fabric).cast(),
+        ];
         // SAFETY: each is null or open, and closes before what it depends on.
         unsafe {
             // CXI's endpoint does not close while regions are bound to it, and EFA's regions must
             // not close while receives are posted in them.
-            if !self.binds_regions {
-                close(&mut self.raw);
+            let mut has_stopped = self.binds_regions || close(std::mem::take(&mut endpoint));
+            for region in self.regions.drain() {
+                close(region);
             }
-            for mut region in self.regions.drain() {
-                close(&mut region);
+            has_stopped &= close(endpoint);
+            // Whatever depends on an object that would not close is left open.
+            if has_stopped {
+                holders.into_iter().all(|object| close(object));
             }
-            let has_stopped = close(&mut self.raw);
-            close(&mut self.queue);
-            close(&mut self.peers);
-            close(&mut self.domain);
-            close(&mut self.fabric);
             has_stopped
         }
     }
@@ -232,16 +249,13 @@ impl Drop for Endpoint {
     }
 }
 
-/// Closes an object, and makes the pointer null if that worked.
+/// Returns whether that worked. It must not be tried again: a provider may have freed part of the
+/// object before it found the rest busy, as `ofi_rxm` does with a domain.
 ///
 /// # Safety
-/// `object` is null, or an open libfabric object.
-unsafe fn close<T>(object: &mut *mut T) -> bool {
+/// `object` is null, or an open libfabric object that is not used again.
+unsafe fn close<T>(object: *mut T) -> bool {
     let fid = object.cast::<sys::fid>();
     // SAFETY: the caller's promise, and every object starts with its `fid`.
-    let is_closed = fid.is_null() || unsafe { call!((*fid).ops, close(fid)) } >= 0;
-    if is_closed {
-        *object = null_mut();
-    }
-    is_closed
+    fid.is_null() || unsafe { call!((*fid).ops, close(fid)) } >= 0
 }

@@ -6,6 +6,7 @@ use std::ptr::{self, NonNull};
 
 use weftlink_transport::Result;
 
+use super::devices::Card;
 use super::library::{Library, text};
 use super::{signals, sys};
 
@@ -19,7 +20,7 @@ const REGISTRATION_MODES: u64 = sys::FI_MR_LOCAL
     | sys::FI_MR_ENDPOINT;
 
 /// An owned `fi_info`: one provider on one domain.
-pub(crate) struct Offer {
+pub(super) struct Offer {
     pub(super) library: &'static Library,
     info: NonNull<sys::fi_info>,
 }
@@ -134,13 +135,25 @@ impl Offer {
         self.domain().mr_mode as u64 & registration_mode != 0
     }
 
-    pub(super) fn is_down(&self) -> bool {
-        // SAFETY: each is null or valid.
-        let link = unsafe { self.info().nic.as_ref().and_then(|nic| nic.link_attr.as_ref()) };
-        link.is_some_and(|link| link.state == sys::FI_LINK_DOWN)
+    pub(super) fn card(&self) -> Card {
+        // SAFETY: each pointer is null or valid, and the type of a bus says what its union holds.
+        unsafe {
+            let Some(nic) = self.info().nic.as_ref() else { return Card::default() };
+            let bus = nic.bus_attr.as_ref().filter(|bus| bus.bus_type == sys::FI_BUS_PCI);
+            let link = nic.link_attr.as_ref();
+            Card {
+                name: nic.device_attr.as_ref().map(|device| text(device.name)).unwrap_or_default(),
+                pci_address: bus.map(|bus| bus.attr.pci).map(|pci| {
+                    let sys::fi_pci_attr { domain_id, bus_id, device_id, function_id } = pci;
+                    format!("{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}")
+                }),
+                megabits: link.map(|link| (link.speed / 1_000_000) as u32).filter(|&it| it > 0),
+                is_down: link.is_some_and(|link| link.state == sys::FI_LINK_DOWN),
+            }
+        }
     }
 
-    pub(super) fn uses_ip(&self) -> bool {
+    fn uses_ip(&self) -> bool {
         let format = self.info().addr_format;
         [sys::FI_SOCKADDR, sys::FI_SOCKADDR_IN, sys::FI_SOCKADDR_IN6].contains(&format)
     }

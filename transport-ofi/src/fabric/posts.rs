@@ -2,12 +2,47 @@
 
 use std::ffi::c_void;
 
-use weftlink_transport::{Atomic, Result};
+use weftlink_transport::{Atomic, HEADER_BYTES, Result, copy};
 
-use super::sys::{self, call};
-use super::{Departure, Destination, Fabric, Slot};
+use super::sys::{self, TRY_AGAIN, call};
+use super::{Departure, Destination, Fabric, Slot, Use};
 
-const NO_ROOM: isize = -(libc::EAGAIN as isize);
+pub(crate) const LABEL_BYTES: usize = size_of::<u64>();
+
+/// What is sent: a number that its receiver gets apart, and these parts end to end.
+#[derive(Clone, Copy)]
+pub(crate) struct Frame<'a> {
+    pub(crate) label: u64,
+    pub(crate) parts: [&'a [u8]; 3],
+}
+
+impl Frame<'_> {
+    /// Returns its length.
+    #[inline(always)]
+    fn copy_to(self, buffer: &mut [u8], has_label_apart: bool) -> usize {
+        let mut len = 0;
+        if !has_label_apart {
+            len = put(buffer, 0, &self.label.to_le_bytes());
+        }
+        let [prefix, header, payload] = self.parts;
+        len = put(buffer, len, prefix);
+        len = put(buffer, len, header);
+        put(buffer, len, payload)
+    }
+}
+
+/// Copies `part` to `offset`, and returns where it ends.
+#[inline(always)]
+fn put(buffer: &mut [u8], offset: usize, part: &[u8]) -> usize {
+    let place = &mut buffer[offset..][..part.len()];
+    if let (Ok(header), Some(place)) = (part.try_into(), place.first_chunk_mut::<HEADER_BYTES>()) {
+        copy::set_header_words(place, copy::header_words(header));
+    } else {
+        // SAFETY: both are this long.
+        unsafe { copy::bytes(part.as_ptr(), place.as_mut_ptr(), part.len()) };
+    }
+    offset + part.len()
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Action {
@@ -30,38 +65,26 @@ pub(crate) struct Transfer {
 }
 
 impl<Note> Fabric<Note> {
-    pub(super) fn post_receives(&mut self) -> Result<()> {
-        while let Some(&slot) = self.unposted.last() {
-            let (raw, len) = (self.endpoint.raw, self.profile.max_frame);
-            let ((buffer, descriptor), context) =
-                (self.slots.buffer(slot), self.slots.context(slot));
-            // SAFETY: nothing else uses the slot until its completion.
-            let status = unsafe {
-                call!(
-                    (*raw).msg,
-                    recv(raw, buffer.cast(), len, descriptor, sys::NO_ADDRESS, context)
-                )
-            };
-            if !self.was_taken("post a receive", status)? {
-                break;
-            }
-            self.unposted.pop();
-        }
-        Ok(())
-    }
-
     /// Sends a frame of at most `max_inject` bytes. Nothing more is heard of it.
-    pub(crate) fn inject(&mut self, to: Destination, parts: [&[u8]; 3]) -> Result<bool> {
-        let Some((slot, len)) = self.stage(parts) else { return Ok(false) };
-        let (raw, buffer) = (self.endpoint.raw, self.slots.buffer(slot).0);
-        // SAFETY: the slot holds `len` bytes, and is free again on return.
-        let status = unsafe { call!((*raw).msg, inject(raw, buffer.cast(), len, to.0)) };
+    #[inline(always)]
+    pub(crate) fn inject(&mut self, to: Destination, frame: Frame<'_>) -> Result<bool> {
+        let len = frame.copy_to(&mut self.injected, self.profile.has_label_apart);
+        let (raw, buffer) = (self.endpoint.raw, self.injected.as_ptr());
+        // SAFETY: the buffer holds `len` bytes, and is free again on return.
+        let status = unsafe {
+            if self.profile.has_label_apart {
+                call!((*raw).msg, injectdata(raw, buffer.cast(), len, frame.label, to.0))
+            } else {
+                call!((*raw).msg, inject(raw, buffer.cast(), len, to.0))
+            }
+        };
         self.was_taken("send", status)
     }
 
-    /// Sends a frame, whose completion brings `note` back.
-    pub(crate) fn send(&mut self, to: Destination, parts: [&[u8]; 3], note: Note) -> Result<bool> {
-        let Some((slot, len)) = self.stage(parts) else { return Ok(false) };
+    /// Sends a frame, whose completion brings `note` back. It is for providers that do not depart
+    /// [`OnInject`](Departure::OnInject).
+    pub(crate) fn send(&mut self, to: Destination, frame: Frame<'_>, note: Note) -> Result<bool> {
+        let Some((slot, len)) = self.stage(frame) else { return Ok(false) };
         let (raw, (buffer, mut descriptor)) = (self.endpoint.raw, self.slots.buffer(slot));
         let message = sys::fi_msg {
             msg_iov: &sys::iovec { iov_base: buffer.cast(), iov_len: len as _ },
@@ -196,33 +219,28 @@ impl<Note> Fabric<Note> {
     }
 
     /// Copies a frame into the next free slot, and returns that with the frame's length.
-    #[inline]
-    fn stage(&mut self, parts: [&[u8]; 3]) -> Option<(Slot, usize)> {
+    fn stage(&mut self, frame: Frame<'_>) -> Option<(Slot, usize)> {
         let slot = self.next_free_slot()?;
         // SAFETY: a slot is this long, and the provider does not hold a free one.
         let buffer = unsafe {
             std::slice::from_raw_parts_mut(self.slots.buffer(slot).0, self.profile.max_frame)
         };
-        let mut len = 0;
-        for part in parts {
-            buffer[len..len + part.len()].copy_from_slice(part);
-            len += part.len();
-        }
-        Some((slot, len))
+        Some((slot, frame.copy_to(buffer, self.profile.has_label_apart)))
     }
 
     fn occupy(&mut self, slot: Slot, note: Note, action: &str, status: isize) -> Result<bool> {
         let was_taken = self.was_taken(action, status)?;
         if was_taken {
             self.free.pop();
-            self.notes[slot.0] = Some(note);
+            self.uses[slot.0] = Use::Post(note);
         }
         Ok(was_taken)
     }
 
-    fn was_taken(&self, action: &str, status: isize) -> Result<bool> {
+    #[inline]
+    pub(super) fn was_taken(&self, action: &str, status: isize) -> Result<bool> {
         match status {
-            NO_ROOM => Ok(false),
+            TRY_AGAIN => Ok(false),
             _ => self.endpoint.library.check(action, status).map(|()| true),
         }
     }

@@ -9,8 +9,9 @@ use weftlink_transport::{Access, Error, Result};
 use super::endpoint::Endpoint;
 use super::sys;
 
-pub(super) const SLOTS_PER_CHUNK: usize = 32;
-pub(super) const MAX_SLOTS: usize = 1024;
+const SLOTS_PER_CHUNK: usize = 32;
+/// Far more than are in use, unless thousands of peers have stalled or gone.
+pub(super) const MAX_SLOTS: usize = 1 << 15;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Slot(pub(super) usize);
@@ -66,9 +67,10 @@ impl Slots {
         let chunk = Mapping::new(SLOTS_PER_CHUNK * self.stride)?;
         let mut descriptor = null_mut();
         if self.are_registered {
+            let (access, uses) = (Access::empty(), sys::FI_SEND | sys::FI_RECV);
             // SAFETY: `Fabric` closes the endpoint before it drops the slots.
             descriptor =
-                unsafe { endpoint.register(chunk.start, chunk.len, Access::empty()) }?.descriptor;
+                unsafe { endpoint.register(chunk.start, chunk.len, access, uses) }?.descriptor;
         }
         self.chunks.push((chunk, descriptor));
         Ok((self.len() - SLOTS_PER_CHUNK..self.len()).map(Slot))
@@ -81,6 +83,7 @@ impl Slots {
     }
 
     /// The slot's buffer and its descriptor.
+    #[inline]
     pub(super) fn buffer(&self, slot: Slot) -> (*mut u8, *mut c_void) {
         let (chunk, descriptor) = &self.chunks[slot.0 / SLOTS_PER_CHUNK];
         (chunk.start.wrapping_add(slot.0 % SLOTS_PER_CHUNK * self.stride), *descriptor)
@@ -91,6 +94,7 @@ impl Slots {
     }
 
     /// The slot of a completion's context. Injects and peers' writes have none.
+    #[inline]
     pub(super) fn find(&self, context: *mut c_void) -> Option<Slot> {
         let offset = context.addr().wrapping_sub(self.contexts.start.addr());
         Some(Slot(offset / size_of::<sys::fi_context2>())).filter(|slot| slot.0 < self.len())

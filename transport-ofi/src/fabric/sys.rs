@@ -19,6 +19,9 @@ mod generated {
 /// `FI_ADDR_UNSPEC` and `FI_ADDR_NOTAVAIL`, which are casts that bindgen does not evaluate.
 pub(super) const NO_ADDRESS: fi_addr_t = u64::MAX;
 
+/// The status of a post that found no room, and of a queue that is empty.
+pub(super) const TRY_AGAIN: isize = -(libc::EAGAIN as isize);
+
 /// `FI_OPT_SHARED_MEMORY_PERMITTED`, which older headers lack.
 pub(super) const SHARED_MEMORY_PERMITTED: i32 = 11;
 

@@ -12,7 +12,7 @@ use crate::address::Address;
 use crate::fabric::Destination;
 use crate::lifeline::{Lifeline, Ready, unreachable};
 use crate::link::{Ending, Link, Peer, State};
-use crate::wire::{Record, Tag};
+use crate::wire::{MAX_LINKS, Record, Tag};
 
 /// Longer than TCP takes to resend a lost packet.
 const QUIET_TIME: Duration = Duration::from_millis(250);
@@ -32,16 +32,25 @@ impl OfiTransport {
     }
 
     fn add(&mut self, state: State, lifeline: Lifeline) -> Result<Tag> {
+        if self.links.len() == MAX_LINKS {
+            return Err(Error::new(
+                ErrorKind::Exhausted,
+                format_args!("{MAX_LINKS} links are open"),
+            ));
+        }
         let nonce = crate::random()? << 32 | u64::from(self.next_serial);
         let tag = Tag { index: self.links.vacant_key() as u32, nonce };
         self.next_serial = self.next_serial.wrapping_add(1);
         self.serials.insert(tag.serial(), self.links.insert(Link::new(tag, state, lifeline)));
+        // So that no send has to.
+        self.with_chores.reserve(self.links.len());
         Ok(tag)
     }
 
     fn forget(&mut self, index: usize) -> Link {
         let link = self.links.remove(index);
         self.serials.remove(&link.tag.serial());
+        self.fabric.awaited_posts -= link.in_flight;
         link
     }
 
@@ -50,6 +59,7 @@ impl OfiTransport {
             return;
         }
         let mut link = self.forget(id.0 as usize);
+        self.leases.iter_mut().for_each(|leases| leases.revoke_links(Some(link.tag)));
         link.say_goodbye();
         self.events.retain(|event| match event {
             Event::Notified { link, .. }
@@ -74,6 +84,7 @@ impl OfiTransport {
                 }
             }
         }
+        self.fabric.guard_receives();
         let mut waiting = std::mem::take(&mut self.waiting);
         waiting.retain(|&tag| self.keeps_waiting(tag));
         self.waiting = waiting;
@@ -155,7 +166,11 @@ impl OfiTransport {
         if let Some(siblings) = &mut self.siblings {
             siblings.hold(peer)?;
         }
-        self.fabric.destination(&peer.name)
+        let destination = self.fabric.destination(&peer.name)?;
+        if peer.process == self.address.process && !self.fabric.profile.pulls_from_siblings {
+            self.fabric.forbid_pulls(destination);
+        }
+        Ok(destination)
     }
 
     #[cold]
@@ -195,7 +210,11 @@ impl OfiTransport {
                     *ending.quiet_since.get_or_insert((Instant::now(), self.effort));
                 let is_quiet =
                     since.elapsed() >= QUIET_TIME && self.effort - effort >= QUIET_EFFORT;
-                if !is_quiet && ending.expected != Some(link.incoming.received()) {
+                let has_all_frames = ending.expected == Some(link.incoming.received());
+                // No count includes the notifications that come as completion data.
+                let has_all = has_all_frames
+                    && (!link.has_transfers || self.effort - effort >= EFFORT_OF_IDLE_POLL);
+                if !is_quiet && !has_all {
                     return true;
                 }
                 let cause = ending.cause.clone();

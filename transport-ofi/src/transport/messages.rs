@@ -1,10 +1,12 @@
 //! Sending messages, and turning completions into events.
 
-use weftlink_transport::{Error, ErrorKind, Event, Header, LinkId, Post, Result, SendOptions};
+use weftlink_transport::{
+    Error, ErrorKind, Event, HEADER_BYTES, Header, LinkId, Post, Result, SendOptions,
+};
 
 use super::lifecycle::EFFORT_OF_IDLE_POLL;
 use super::{OfiTransport, known, tagged};
-use crate::fabric::{Completion, Departure};
+use crate::fabric::{Completion, Departure, Found};
 use crate::link::{Buffer, Note, Staged, State, Work};
 use crate::wire::{Kind, Prefix};
 
@@ -12,7 +14,7 @@ use crate::wire::{Kind, Prefix};
 const SILENT_COMPLETIONS: usize = 32;
 
 impl OfiTransport {
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_message(
         &mut self,
         id: LinkId,
@@ -56,7 +58,7 @@ impl OfiTransport {
         is_sent && is_confirmed
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_event(&mut self) -> Option<Event<'_>> {
         if !self.with_chores.is_empty() {
             self.do_listed_chores();
@@ -65,31 +67,46 @@ impl OfiTransport {
             if !self.events.is_empty() {
                 break;
             }
-            let Some(completion) = self.fabric.next_completion() else {
-                self.effort += EFFORT_OF_IDLE_POLL;
-                break;
-            };
             self.effort += 1;
-            match completion {
-                Completion::Frame(frame) => {
-                    // SAFETY: it stays until the next completion, and so until the next call.
-                    if let Some(event) = self.on_frame(unsafe { &*frame }) {
-                        return Some(event);
+            match self.fabric.look() {
+                Found::Nothing => {
+                    self.effort += EFFORT_OF_IDLE_POLL;
+                    return None;
+                }
+                Found::Frame(label, frame) => {
+                    // SAFETY: it stays until the next look, and so until the next call.
+                    let frame = unsafe { &*frame };
+                    let Some((link, kind, body)) = self.on_frame(label, frame) else { continue };
+                    // The event is made where it is returned, for moving it is slow.
+                    if let (Kind::Message, Some((header, payload))) =
+                        (kind, body.split_first_chunk())
+                    {
+                        return Some(Event::Message { link, header, payload });
+                    }
+                    if let (Kind::Notice, Ok(value)) = (kind, body.try_into()) {
+                        return Some(Event::Notified { link, value: u32::from_le_bytes(value) });
                     }
                 }
-                Completion::Written(data) => self.on_written(data),
-                Completion::Ended(note, result) => self.on_ended(note, result),
-                Completion::Broken(cause) => self.fail_links(None, &cause),
-                Completion::Other => {}
+                Found::Completion => self.on_completion(),
             }
         }
         self.events.pop_front()
     }
 
+    #[inline(never)]
+    fn on_completion(&mut self) {
+        match self.fabric.take_completion() {
+            Completion::Written(data) => self.on_written(data),
+            Completion::Ended(note, result) => self.on_ended(note, result),
+            Completion::Broken(cause) => self.fail_links(None, &cause),
+            Completion::Other => {}
+        }
+    }
+
     /// Frames that name no link of ours are dropped in silence: late ones are normal.
-    #[inline]
-    fn on_frame<'a>(&mut self, frame: &'a [u8]) -> Option<Event<'a>> {
-        let (prefix, body) = Prefix::decode(frame)?;
+    #[inline(always)]
+    fn on_frame<'a>(&mut self, label: u64, frame: &'a [u8]) -> Option<(LinkId, Kind, &'a [u8])> {
+        let (prefix, body) = Prefix::decode(label, frame)?;
         let (id, index) = (LinkId(prefix.to.index), prefix.to.index as usize);
         if matches!(tagged(&mut self.links, prefix.to)?.state, State::Calling(..)) {
             // It has overtaken the welcome, which an answer will need.
@@ -101,17 +118,12 @@ impl OfiTransport {
             State::Ending(ending) => ending.quiet_since = None,
             _ => return None,
         }
-        let event =
-            match prefix.kind {
-                Kind::Message => (body.split_first_chunk())
-                    .map(|(header, payload)| Event::Message { link: id, header, payload }),
-                Kind::Notice => (body.try_into().ok())
-                    .map(|value| Event::Notified { link: id, value: u32::from_le_bytes(value) }),
-                Kind::Receipt => None,
-            };
-        if prefix.kind != Kind::Receipt
-            && !(event.is_some() && link.incoming.record(prefix.sequence))
-        {
+        let is_whole = match prefix.kind {
+            Kind::Message => body.len() >= HEADER_BYTES,
+            Kind::Notice => body.len() == size_of::<u32>(),
+            Kind::Receipt => true,
+        };
+        if !is_whole || prefix.kind != Kind::Receipt && !link.incoming.record(prefix.sequence) {
             let cause = "the peer sent a frame that is malformed, repeated or beyond its window";
             self.start_ending(index, Error::new(ErrorKind::Protocol, cause));
             return None;
@@ -119,26 +131,37 @@ impl OfiTransport {
         if prefix.wants_receipt {
             link.incoming.request_receipt(prefix.sequence);
         }
+        // No token waits where frames are injected, so a short window is left for later.
+        let can_wait =
+            self.fabric.profile.departure == Departure::OnInject && link.outgoing.is_nearly_empty();
         // At once, for the user may not poll again while the peer's send waits.
         if link.incoming.is_receipt_owed() {
             self.do_chores(index);
         }
-        self.confirm(index, prefix.received);
-        event
+        if !can_wait {
+            self.confirm(index, prefix.received);
+        }
+        Some((id, prefix.kind, body))
     }
 
-    #[inline]
     pub(super) fn confirm(&mut self, index: usize, received: u32) {
         let complete = |token| self.events.push_back(Event::Completed { token, result: Ok(()) });
         self.links[index].outgoing.confirm(received, complete);
     }
 
-    fn on_ended(&mut self, Note { link: tag, work }: Note, result: Result<*const u8>) {
+    fn on_ended(&mut self, note: Note, result: Result<*const u8>) {
+        let Note { link: tag, destination, work } = note;
         if let Work::Transfer { buffer: Buffer::User(token), .. } = work {
             self.events.push_back(Event::Completed { token, result: result.clone().map(drop) });
         }
+        // Even if its own link is gone. A frame's token waits for the link's end, whose goodbye
+        // may yet confirm it.
+        if let Err(cause) = &result {
+            self.fail_links(Some(destination), cause);
+        }
         let Some(link) = tagged(&mut self.links, tag) else { return };
         link.in_flight -= 1;
+        self.fabric.awaited_posts -= 1;
         if let Work::Transfer { buffer, is_write, .. } = work {
             link.writes_in_flight -= usize::from(is_write);
             if let Buffer::Slot(place) = buffer
@@ -152,12 +175,6 @@ impl OfiTransport {
             }
         }
         match (work, result) {
-            // A frame's token waits for the link's end, whose goodbye may yet confirm it.
-            (_, Err(cause)) => {
-                if let State::Open(peer) = link.state {
-                    self.fail_links(Some(peer.destination), &cause);
-                }
-            }
             (Work::Frame(Some(sequence)), Ok(_)) => {
                 if let Some(token) = link.outgoing.take_token(sequence) {
                     self.events.push_back(Event::Completed { token, result: Ok(()) });
@@ -191,6 +208,7 @@ impl OfiTransport {
         self.list_chores(index);
     }
 
+    #[inline(never)]
     fn do_listed_chores(&mut self) {
         // Backwards, because those that are not finished go to the end again.
         for position in (0..self.with_chores.len()).rev() {

@@ -6,16 +6,18 @@ mod one_sided;
 
 use std::collections::{HashMap, VecDeque};
 use std::mem::ManuallyDrop;
-use std::net::IpAddr;
+use std::time::Duration;
 
 use slab::Slab;
 use weftlink_transport::{
-    Access, Atomic, Attributes, Error, ErrorKind, Event, HEADER_BYTES, Header, Key, LinkId, Local,
-    Memory, MemoryKind, Post, RegionId, Remote, RemoteId, Result, SendOptions, Token, Transport,
+    Access, Atomic, Attributes, Capabilities, CostLine, Error, ErrorKind, Event, HEADER_BYTES,
+    Header, Key, LinkId, Local, Memory, MemoryKind, Post, RegionId, Remote, RemoteId, Result,
+    SendOptions, Token, Transport,
 };
 
 use crate::address::Address;
-use crate::fabric::{Action, Fabric, Offer};
+use crate::fabric::{Action, Fabric, LABEL_BYTES, Site};
+use crate::leases::Leases;
 use crate::lifeline::Switchboard;
 use crate::link::{Link, Note, State};
 use crate::regions::{Import, Region, Table};
@@ -23,6 +25,7 @@ use crate::siblings::Siblings;
 use crate::wire::{PREFIX_BYTES, Tag};
 
 const MIN_PAYLOAD: usize = 1024;
+const PULL_COST: CostLine = CostLine { fixed_ns: 3000.0, bytes_per_ns: 9.0 };
 
 pub(crate) struct OfiTransport {
     attributes: Attributes,
@@ -31,6 +34,8 @@ pub(crate) struct OfiTransport {
     fabric: ManuallyDrop<Fabric<Note>>,
     /// Only for providers that use shared memory.
     siblings: Option<Siblings>,
+    /// Only where peers pull.
+    leases: Option<Leases>,
     switchboard: Switchboard,
     links: Slab<Link>,
     /// Links' indices by the serial in their tags.
@@ -48,11 +53,15 @@ pub(crate) struct OfiTransport {
 }
 
 impl OfiTransport {
-    pub(crate) fn open(offer: &Offer, ip: IpAddr) -> Result<Self> {
-        let switchboard = Switchboard::open(ip)?;
-        let fabric = Fabric::open(offer)?;
+    pub(crate) fn open(site: &Site, patience: Duration) -> Result<Self> {
+        let switchboard = Switchboard::open(site.ip, patience)?;
+        let mut fabric = Fabric::open(site)?;
+        // SAFETY: nothing polls the fabric once the transport has been dropped.
+        let leases =
+            fabric.profile.pulls.then(|| unsafe { Leases::new(&mut fabric) }).transpose()?;
         let profile = &fabric.profile;
-        let max_payload = profile.max_frame.saturating_sub(PREFIX_BYTES + HEADER_BYTES);
+        let max_payload =
+            profile.max_frame.saturating_sub(LABEL_BYTES + PREFIX_BYTES + HEADER_BYTES);
         if max_payload < MIN_PAYLOAD {
             let cause = format_args!(
                 "the provider sends only {} bytes at once; choose another",
@@ -64,6 +73,10 @@ impl OfiTransport {
         attributes.max_transfer = profile.max_transfer;
         attributes.needs_local_region = profile.needs_local_region;
         attributes.poll_enters_kernel = profile.poll_enters_kernel;
+        if profile.pulls {
+            attributes.capabilities = Capabilities::REVOKE | Capabilities::ABORT;
+            attributes.one_sided_cost = PULL_COST;
+        }
         let address = Address::new(switchboard.address, &profile.dialect, fabric.name())?;
         Ok(Self {
             attributes,
@@ -72,6 +85,7 @@ impl OfiTransport {
             siblings: profile.is_host_only.then(|| Siblings::join(&address)),
             address,
             fabric: ManuallyDrop::new(fabric),
+            leases,
             switchboard,
             links: Slab::new(),
             serials: HashMap::new(),
@@ -105,6 +119,7 @@ fn tagged(links: &mut Slab<Link>, tag: Tag) -> Option<&mut Link> {
 
 impl Drop for OfiTransport {
     fn drop(&mut self) {
+        self.leases.iter_mut().for_each(|leases| leases.revoke_links(None));
         self.links.drain().for_each(|link| link.say_goodbye());
         // SAFETY: it is not used again.
         let fabric = unsafe { ManuallyDrop::take(&mut self.fabric) };
@@ -119,7 +134,8 @@ unsafe impl Send for OfiTransport {}
 
 // SAFETY: messages go through the fabric's own slots. The provider checks peers' accesses against
 // their regions, a post that gave it a user's buffer ends only when it says so, and dropping closes
-// the endpoint. Where that would not stop a transfer, none is offered. No capability is claimed.
+// the endpoint. Where that would not stop a transfer, none is offered. `REVOKE` and `ABORT`
+// are claimed only where every transfer is a pull, which ends within its call and checks a lease.
 unsafe impl Transport for OfiTransport {
     fn attributes(&self) -> &Attributes {
         &self.attributes
@@ -177,22 +193,25 @@ unsafe impl Transport for OfiTransport {
             return Err(Error::new(ErrorKind::Unsupported, cause));
         }
         let Memory { address, len, .. } = *memory;
-        // SAFETY: without `REVOKE` or `ABORT`, the caller keeps it valid until this is dropped.
+        // SAFETY: the caller keeps it valid until this is dropped, unless peers pull. Then only the
+        // kernel reads it, which fails where nothing is mapped.
         let registration = unsafe { self.fabric.register(address, len, access) }?;
         let region = Region { registration, address: address.addr(), len, access };
         Ok(RegionId(self.regions.insert(region)))
     }
 
     fn deregister(&mut self, region: RegionId) {
+        self.leases.iter_mut().for_each(|leases| leases.revoke_region(region));
         if let Some(region) = self.regions.remove(region.0) {
             self.fabric.deregister(region.registration);
         }
     }
 
-    fn export(&mut self, region: RegionId, link: LinkId) -> Result<Key> {
-        let (region, link) = (self.regions.get(region.0)?, known(&mut self.links, link)?);
+    fn export(&mut self, id: RegionId, link: LinkId) -> Result<Key> {
+        let (region, link) = (self.regions.get(id.0)?, known(&mut self.links, link)?);
         link.has_transfers = true;
-        Ok(region.key_for(link.tag))
+        let lease = self.leases.as_mut().map(|leases| leases.grant(id, link.tag)).transpose()?;
+        Ok(region.key_for(link.tag, lease))
     }
 
     fn import(&mut self, link: LinkId, key: &[u8]) -> Result<Remote> {

@@ -4,6 +4,7 @@
 //! beside the value. Otherwise it is a frame, which is sent once the write has been delivered.
 
 use std::ffi::c_void;
+use std::sync::atomic::{Ordering, fence};
 
 use weftlink_transport::{
     Access, Error, ErrorKind, Event, LinkId, Local, Post, Remote, RemoteId, Result, SendOptions,
@@ -11,7 +12,8 @@ use weftlink_transport::{
 };
 
 use super::{OfiTransport, known, tagged};
-use crate::fabric::{Action, Transfer};
+use crate::fabric::{Action, Destination, Source, Transfer};
+use crate::leases::Lease;
 use crate::link::{Buffer, Note, Staged, State, Work};
 use crate::regions::Import;
 use crate::wire::Kind;
@@ -20,7 +22,11 @@ impl OfiTransport {
     pub(super) fn import_key(&mut self, link: LinkId, key: &[u8]) -> Result<Remote> {
         let link = known(&mut self.links, link)?;
         let early = || Error::new(ErrorKind::Invalid, "the link has not been made yet");
-        let mut import = Import::decode(key, link.peer()?.ok_or_else(early)?.tag, link.tag)?;
+        let peer = link.peer()?.ok_or_else(early)?;
+        let mut import = Import::decode(key, peer.tag, link.tag, self.fabric.profile.pulls)?;
+        if let Some(lease) = import.lease {
+            self.fabric.prove_pulls(peer.destination, lease.word)?;
+        }
         import.access &= self.fabric.profile.one_sided;
         link.has_transfers = true;
         let id = RemoteId(self.imports.insert(import));
@@ -52,9 +58,13 @@ impl OfiTransport {
         let (remote, descriptor) = (import.locate(access, offset, len)?, self.descriptor(local)?);
         let gone = || Error::new(ErrorKind::Closed, "the link to the region's owner has ended");
         let link = tagged(&mut self.links, import.link).ok_or_else(gone)?;
-        let Some(peer) = link.peer()?.filter(|_| link.has_room() && link.notices.is_empty()) else {
-            return Ok(Post::Busy);
-        };
+        let has_room = link.has_room(&self.fabric) && link.notices.is_empty();
+        let Some(peer) = link.peer()?.filter(|_| has_room) else { return Ok(Post::Busy) };
+        if let Some(lease) = import.lease {
+            let source = Source { address: remote, key: import.key };
+            // SAFETY: the caller's promise. An import with a lease allows nothing but reads.
+            return unsafe { self.pull(peer.destination, local, source, lease) };
+        }
         let mut notice = None;
         if let Action::Write(data) = &mut action {
             let can_ride = self.fabric.profile.has_wide_notifications && len > 0;
@@ -71,7 +81,8 @@ impl OfiTransport {
         let is_staged = access == Access::ATOMIC || self.fabric.profile.loses_transfers;
         let buffer =
             if is_staged { Buffer::Slot(link.staged.vacant_key()) } else { Buffer::User(token) };
-        let note = Note { link: link.tag, work: Work::Transfer { buffer, is_write, notice } };
+        let work = Work::Transfer { buffer, is_write, notice };
+        let note = Note { link: link.tag, destination: peer.destination, work };
         let transfer = Transfer {
             action,
             local: local.address,
@@ -89,8 +100,38 @@ impl OfiTransport {
             link.staged.insert(Staged { token, local });
         }
         link.in_flight += 1;
+        self.fabric.awaited_posts += 1;
         link.writes_in_flight += usize::from(is_write);
         Ok(Post::Pending)
+    }
+
+    /// # Safety
+    /// `local` is valid for writes.
+    unsafe fn pull(
+        &mut self,
+        from: Destination,
+        local: Local,
+        source: Source,
+        lease: Lease,
+    ) -> Result<Post> {
+        if !self.fabric.prove_pulls(from, lease.word)? {
+            return Ok(Post::Busy);
+        }
+        let mut value = 0u64;
+        let bytes = ((local.address, local.len), source);
+        for (local, source) in [bytes, (((&raw mut value).cast(), size_of::<u64>()), lease.word)] {
+            // SAFETY: the caller's promise, and pulls from this peer have been proven.
+            match unsafe { self.fabric.pull(from, local, source) } {
+                None => return Ok(Post::Busy),
+                Some(false) => break,
+                // The lease is read after the bytes.
+                Some(true) => fence(Ordering::SeqCst),
+            }
+        }
+        let cause = "the peer's memory cannot be read: its key has been revoked, or it has ended";
+        (value == lease.value)
+            .then_some(Post::Done)
+            .ok_or_else(|| Error::new(ErrorKind::Access, cause))
     }
 
     fn descriptor(&self, local: Local) -> Result<*mut c_void> {

@@ -61,33 +61,47 @@ impl Pair {
     }
 
     pub(crate) fn link(&mut self) {
-        self.out = self.caller.connect(self.callee.address()).unwrap();
-        self.into = eventually(|| {
-            self.caller.maintain();
-            self.callee.maintain();
-            match self.callee.poll()? {
-                Event::Accepted { link } => Some(link),
-                other => panic!("{other:?} came before the link"),
-            }
-        });
-        self.deliver(b"first", SendOptions::default());
+        (self.out, self.into) = link(&mut *self.caller, &mut *self.callee);
     }
 
-    /// Sends a message from the caller, which must be the callee's next event.
     pub(crate) fn deliver(&mut self, sent: &[u8], options: SendOptions) {
-        let mut post = Post::Busy;
-        eventually(|| {
-            if post == Post::Busy {
-                self.caller.maintain();
-                post = self.caller.send(self.out, &HEADER, sent, options).unwrap();
-            }
-            self.caller.poll();
-            match self.callee.poll()? {
-                Event::Message { link, payload, .. } if (link, payload) == (self.into, sent) => {
-                    Some(())
-                }
-                other => panic!("{other:?} came in place of the message"),
-            }
-        });
+        deliver(&mut *self.caller, &mut *self.callee, (self.out, self.into), sent, options);
     }
+}
+
+/// Makes a link that has carried a message, and returns what each end calls it.
+pub(crate) fn link(caller: &mut dyn Transport, callee: &mut dyn Transport) -> (LinkId, LinkId) {
+    let out = caller.connect(callee.address()).unwrap();
+    let into = eventually(|| {
+        caller.maintain();
+        callee.maintain();
+        match callee.poll()? {
+            Event::Accepted { link } => Some(link),
+            other => panic!("{other:?} came before the link"),
+        }
+    });
+    deliver(caller, callee, (out, into), b"first", SendOptions::default());
+    (out, into)
+}
+
+/// Sends a message from the caller, which must be the callee's next event.
+fn deliver(
+    caller: &mut dyn Transport,
+    callee: &mut dyn Transport,
+    (out, into): (LinkId, LinkId),
+    sent: &[u8],
+    options: SendOptions,
+) {
+    let mut post = Post::Busy;
+    eventually(|| {
+        if post == Post::Busy {
+            caller.maintain();
+            post = caller.send(out, &HEADER, sent, options).unwrap();
+        }
+        caller.poll();
+        match callee.poll()? {
+            Event::Message { link, payload, .. } if (link, payload) == (into, sent) => Some(()),
+            other => panic!("{other:?} came in place of the message"),
+        }
+    });
 }
