@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where the comparison installs the library, as a user would.
 STAGE := $(TARGET_DIR)/stage
 
-.PHONY: help demo install header test test-long lint test-rust test-loom test-install test-example test-aarch64 test-rails test-ofi test-verbs compare
+.PHONY: help demo install header test test-long lint test-rust test-loom test-install test-example test-aarch64 test-mpi test-rails test-ofi test-verbs compare
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -22,7 +22,7 @@ install: ## install the command, the C library, its header and weftlink.pc under
 header: ## generate ffi/c/include/weftlink.h again
 	UPDATE_HEADER=1 $(CARGO) test --locked -p weftlink-c --test header
 
-test: lint test-rust test-loom test-install test-example test-aarch64 test-rails test-ofi test-verbs ## the lints, and a sample of every kind of test
+test: lint test-rust test-loom test-install test-example test-aarch64 test-mpi test-rails test-ofi test-verbs ## the lints, and a sample of every kind of test
 
 test-long: export WEFTLINK_TEST_LONG = 1
 test-long: export LOOM_MAX_PREEMPTIONS = 4
@@ -51,6 +51,10 @@ test-example: ## lint and test the example backend, which is outside the workspa
 
 test-aarch64: ## the kernel, layout and ring tests on aarch64, under qemu-user
 	scripts/test-aarch64
+
+test-mpi: ## every collective beside Open MPI's, exactly, on integers
+	$(CARGO) build --locked -p weftlink-cli -p weftlink --bin weftlink --example collectives_sample
+	scripts/test-mpi "$(TARGET_DIR)/debug"
 
 test-rails: ## two ranks on TCP in network namespaces, whose rails fail and return
 	scripts/require /usr/share/doc/iproute2:iproute2

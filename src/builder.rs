@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
 use weftlink_bootstrap::{Job, Rendezvous};
-use weftlink_collectives::{Communicator, Fabric};
-use weftlink_engine::{Address, Domain, Endpoint, Error, PeerId, PeerName, Result, SharedEndpoint};
+use weftlink_collectives::{Communicator, Tuning};
+#[cfg(doc)]
+use weftlink_engine::Error;
+use weftlink_engine::{Address, Domain, Endpoint, PeerId, PeerName, Result, SharedEndpoint};
 use weftlink_transport::settings::{Settings, parse_duration};
-use weftlink_transport::{Backend, CostLine, Options};
+use weftlink_transport::{Backend, Options};
 
+use crate::agreement::agree;
 use crate::placement::Placement;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -102,7 +104,8 @@ impl Builder {
     ///
     /// # Errors
     /// [`Error::Setting`], [`Error::UnknownBackend`], [`Error::BackendUnavailable`],
-    /// [`Error::StartUp`], or [`Error::PeerLost`] for a rank that no backend reaches.
+    /// [`Error::StartUp`], [`Error::PeerLost`] for a rank that no backend reaches, or
+    /// [`Error::Mismatch`] if the ranks would choose different algorithms.
     pub fn init(self) -> Result<Communicator> {
         let Self { settings, backends } = self;
         crate::log_to_stderr(&settings, None)?;
@@ -111,6 +114,8 @@ impl Builder {
             .parse("WEFTLINK_TIMEOUT", expected, parse_duration)?
             .unwrap_or(DEFAULT_TIMEOUT);
         let job = Job::from_settings(&settings)?;
+        let tuning = Tuning::from_settings(&settings)?;
+        let placement = Placement::of_this_process(settings.text("WEFTLINK_HOST_ID")?);
         let domain =
             Domain::new(&backends, settings.text("WEFTLINK_BACKEND")?, job.secret.clone())?;
 
@@ -119,9 +124,9 @@ impl Builder {
         (options.local_ip, options.settings) = (rendezvous.local_ip(), settings);
         let mut endpoint = domain.open(&options)?;
         let peers = introduce(&mut rendezvous, &mut endpoint)?;
-        let fabric = agree_on_fabric(&mut rendezvous, &mut endpoint, &peers)?;
+        let chooser = agree(&mut rendezvous, &mut endpoint, &peers, placement, tuning)?;
         log::info!("joined a job of {}", peers.len());
-        Ok(Communicator::new(SharedEndpoint::new(endpoint, timeout), 0, peers, job.rank, fabric))
+        Ok(Communicator::new(SharedEndpoint::new(endpoint, timeout), peers, job.rank, chooser))
     }
 }
 
@@ -136,16 +141,6 @@ impl std::fmt::Debug for Builder {
     }
 }
 
-/// Gathers one value of a fixed size from every rank.
-fn gather<T: Pod>(rendezvous: &mut Rendezvous, own: &T) -> Result<Vec<T>> {
-    let read = |(rank, bytes): (usize, &Vec<u8>)| {
-        let malformed =
-            |_| Error::Malformed(format!("rank {rank} runs another release of Weftlink"));
-        bytemuck::try_pod_read_unaligned(bytes).map_err(malformed)
-    };
-    rendezvous.allgather(bytemuck::bytes_of(own))?.iter().enumerate().map(read).collect()
-}
-
 /// Makes every rank a peer of the endpoint. None is connected until it is used.
 fn introduce(rendezvous: &mut Rendezvous, endpoint: &mut Endpoint) -> Result<Vec<PeerId>> {
     let addresses = rendezvous.allgather(&endpoint.address().to_bytes())?;
@@ -153,36 +148,4 @@ fn introduce(rendezvous: &mut Rendezvous, endpoint: &mut Endpoint) -> Result<Vec
         Ok(endpoint.add_peer(Address::from_bytes(bytes)?, Some(PeerName::Rank(rank))))
     };
     addresses.iter().enumerate().map(add).collect()
-}
-
-/// Finds the job's slowest path, from which every rank will choose the same algorithms.
-fn agree_on_fabric(
-    rendezvous: &mut Rendezvous,
-    endpoint: &mut Endpoint,
-    peers: &[PeerId],
-) -> Result<Fabric> {
-    #[derive(Clone, Copy, Pod, Zeroable)]
-    #[repr(C)]
-    struct Slowest {
-        fixed_ns: f64,
-        bytes_per_ns: f64,
-        crowded: u64,
-    }
-    let slower = |a: Slowest, b: Slowest| Slowest {
-        fixed_ns: a.fixed_ns.max(b.fixed_ns),
-        bytes_per_ns: a.bytes_per_ns.min(b.bytes_per_ns),
-        crowded: a.crowded | b.crowded,
-    };
-
-    let placement = Placement::of_this_process();
-    let crowded = placement.is_crowded_by(gather(rendezvous, &placement)?.into_iter());
-    endpoint.config_mut().crowded = crowded;
-    let mut own = Slowest { fixed_ns: 0.0, bytes_per_ns: f64::MAX, crowded: crowded.into() };
-    for &peer in peers {
-        let (_, CostLine { fixed_ns, bytes_per_ns }) = endpoint.route(peer)?;
-        own = slower(own, Slowest { fixed_ns, bytes_per_ns, crowded: 0 });
-    }
-    let Slowest { fixed_ns, bytes_per_ns, crowded } =
-        gather(rendezvous, &own)?.into_iter().fold(own, slower);
-    Ok(Fabric { cost: CostLine { fixed_ns, bytes_per_ns }, crowded: crowded != 0 })
 }

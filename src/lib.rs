@@ -37,6 +37,28 @@
 //! # Ok::<(), weftlink::Error>(())
 //! ```
 //!
+//! A [`Collective`] has these three forms too, and a *persistent* one.
+//!
+//! ```
+//! use weftlink::{Collective, Op};
+//!
+//! let world = weftlink::init()?;
+//! let sum = Collective::allreduce(Op::Sum);
+//! let request = world.start(&sum, vec![1.0f32; 1000]);
+//!
+//! let mut step = world.persistent(&sum, (vec![0.0; 4], vec![0.0; 4]))?;
+//! for value in [1.0, 2.0] {
+//!     step.input()?.fill(value);
+//!     step.start()?;
+//!     step.wait()?;
+//!     assert_eq!(step.output()?[0], value * world.size() as f32);
+//! }
+//! let (result, sums) = request.wait();
+//! result?;
+//! assert_eq!(sums[0], world.size() as f32);
+//! # Ok::<(), weftlink::Error>(())
+//! ```
+//!
 //! # Features
 //!
 //! | Feature | Adds |
@@ -48,6 +70,7 @@
 //! | `ofi` | libfabric. Building it needs its headers and libclang |
 //! | `conformance` | `transport::conformance` and `transport::chaos`, for authors of backends |
 
+mod agreement;
 mod backends;
 mod builder;
 mod logging;
@@ -59,7 +82,10 @@ pub use bytemuck::Pod;
 pub use half::{bf16, f16};
 pub use logging::log_to_stderr;
 pub use weftlink_bootstrap::Error as StartUpError;
-pub use weftlink_collectives::{Communicator, DataType, Element, Op};
+pub use weftlink_collectives::{
+    Blocks, Buffers, Collective, Communicator, DataType, Element, Locatable, Located, Op,
+    Operation, OwnedBuffers, Persistent, ScopedCollective, Tuning, UserOp,
+};
 pub use weftlink_engine::{
     Any, Completion, Error, OwnedBuffer, PeerName, Request, Result, Scope, ScopedReceive,
     ScopedRequest, Source, Status, Tag, Window,

@@ -1,4 +1,4 @@
-//! Which cores a rank may run on, and whether it has to share them.
+//! Which host a rank is on, which cores it may use, and whether it has to share them.
 
 use bytemuck::{Pod, Zeroable};
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -10,13 +10,17 @@ const WORDS: usize = CpuSet::MAX_CPU / 64;
 pub(crate) struct Placement {
     /// The kernel's boot id, which containers on one machine have in common.
     machine: [u8; 32],
+    /// A hash of `WEFTLINK_HOST_ID`.
+    host_id: u64,
     cores: [u64; WORDS],
 }
 
 impl Placement {
     /// What cannot be read is left empty: such a rank never counts as crowded.
-    pub(crate) fn of_this_process() -> Self {
-        let mut placement = Self::zeroed();
+    pub(crate) fn of_this_process(host_id: Option<&str>) -> Self {
+        let host_id = host_id.unwrap_or_default().to_lowercase();
+        let host_id = weftlink_collectives::hash(host_id.bytes().map(usize::from));
+        let mut placement = Self { host_id, ..Self::zeroed() };
         let boot_id = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         placement.machine.iter_mut().zip(boot_id).for_each(|(byte, read)| *byte = read);
         if let Ok(allowed) = sched_getaffinity(None) {
@@ -27,14 +31,19 @@ impl Placement {
         placement
     }
 
-    /// Whether more of the job's ranks, this one included, may use its cores than it has cores.
-    pub(crate) fn is_crowded_by(&self, job: impl Iterator<Item = Self>) -> bool {
-        let shares_a_core = |other: &Self| {
+    /// What the ranks of one host have in common.
+    pub(crate) fn host(&self) -> ([u8; 32], u64) {
+        (self.machine, self.host_id)
+    }
+
+    /// How many of the job's ranks, this one included, may use each of its cores. At least 1.
+    pub(crate) fn ranks_per_core(&self, job: &[Self]) -> f64 {
+        let shares_a_core = |other: &&Self| {
             other.machine == self.machine
                 && other.cores.iter().zip(self.cores).any(|(a, b)| a & b != 0)
         };
-        job.filter(shares_a_core).count()
-            > self.cores.iter().map(|word| word.count_ones() as usize).sum()
+        let cores: u32 = self.cores.iter().map(|word| word.count_ones()).sum();
+        (job.iter().filter(shares_a_core).count() as f64 / f64::from(cores.max(1))).max(1.0)
     }
 }
 
@@ -48,7 +57,7 @@ mod tests {
             placement.cores[0] = cores;
             placement
         };
-        place(&job[0]).is_crowded_by(job.iter().map(place))
+        place(&job[0]).ranks_per_core(&Vec::from_iter(job.iter().map(place))) > 1.0
     }
 
     #[test]

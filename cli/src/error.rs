@@ -26,6 +26,10 @@ pub(crate) enum Error {
     OutOfMemory { bytes: usize },
     #[error("cannot find this program to start copies of it: {0}; mount /proc")]
     OwnPath(io::Error),
+    #[error("the choice for {0} depends on its size; give --bytes")]
+    NoSize(weftlink_collectives::Kind),
+    #[error("{}: {cause}", path.display())]
+    Cluster { path: std::path::PathBuf, cause: String },
     #[error("cannot write to standard output: {0}")]
     Output(io::Error),
     /// Every rank has reached this conclusion, so only rank 0 prints it.

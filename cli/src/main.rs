@@ -8,6 +8,7 @@ mod info;
 mod job;
 mod launch;
 mod output;
+mod plan;
 mod run;
 
 use std::process::ExitCode;
@@ -31,6 +32,8 @@ enum Command {
     Bench(bench::Bench),
     /// Run the conformance suite on the backends
     Check(check::Check),
+    /// Predict the time of each algorithm of a collective, and show the choice
+    Plan(plan::Plan),
     /// List the backends and their devices, and why any is unavailable
     Info,
 }
@@ -49,6 +52,7 @@ fn execute(command: Command) -> error::Result<ExitCode> {
         Command::Run(run) => Ok(run.execute()),
         Command::Bench(bench) => bench.execute(),
         Command::Check(check) => check.execute(),
+        Command::Plan(plan) => plan.execute(),
         Command::Info => info::execute(),
     }
 }

@@ -1,130 +1,142 @@
 //! Picks an algorithm, from nothing but what every rank knows.
 
-use weftlink_transport::CostLine;
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
 
-use crate::Collective;
-use crate::algorithms::Choice;
+use crate::algorithms::{self, Named};
+use crate::plan::{Cut, Shape};
+use crate::simulator::Simulator;
+use crate::{Cluster, Hosts, Kind, Tuning};
 
-/// The most that an algorithm for small messages may gather in scratch memory.
-const MAX_SMALL_BYTES: usize = 1 << 20;
-/// How long it takes to reduce a byte, beyond receiving it, in nanoseconds.
-const REDUCE_NS_PER_BYTE: f64 = 0.02;
-/// What each further message of a round costs, as a share of the latency.
-const MESSAGE_GAP: f64 = 0.5;
+/// The segment of a direct form, which is well above what a sender copies without asking.
+const DIRECT_SEGMENT: usize = 1 << 20;
 
-/// The slowest path between any two ranks. All ranks must be given the same one.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Fabric {
-    /// The cost of a message.
-    pub cost: CostLine,
-    /// Some ranks share a core, so that a message may wait for its receiver's turn.
-    pub crowded: bool,
+/// What the choice of an algorithm depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Question {
+    /// The collective.
+    pub kind: Kind,
+    /// The bytes of the vector, or of the average block.
+    pub len: usize,
+    /// Whether the ranks have to be combined in one order, whatever the size.
+    pub is_ordered: bool,
+    /// Whether each rank can map the others' buffers.
+    pub is_mapped: bool,
 }
 
-/// The sizes from which each collective uses its algorithm for large messages.
+/// An algorithm, as the simulator sees it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// What a setting calls it.
+    pub name: &'static str,
+    /// How long it would take.
+    pub nanoseconds: f64,
+    /// The most scratch memory that a rank needs.
+    pub scratch_bytes: usize,
+    /// Why it is not chosen however fast it is, if that is so.
+    pub left_out: Option<&'static str>,
+}
+
+/// Chooses for one communicator.
 #[derive(Debug)]
-pub(crate) struct Chooser {
-    broadcast: usize,
-    allreduce: usize,
-    reduce_scatter: usize,
-    allgather: usize,
-    alltoall: usize,
-    /// How much a pipelined algorithm sends at a time.
-    pub(crate) segment: usize,
+pub struct Chooser {
+    pub(crate) cluster: Cluster,
+    pub(crate) hosts: Hosts,
+    pub(crate) tuning: Tuning,
+    /// The fastest algorithm's place among its kind's, for each class of sizes that has been used.
+    fastest: Mutex<HashMap<Question, usize>>,
+}
+
+/// Rounds down to three binary digits, so that a program of many sizes is priced only a few times.
+fn class_of(len: usize) -> usize {
+    let dropped = len.checked_ilog2().unwrap_or(0).saturating_sub(2);
+    len >> dropped << dropped
 }
 
 impl Chooser {
-    pub(crate) fn new(fabric: Fabric, ranks: usize) -> Self {
-        const SWITCH_NS: f64 = 3_000.0;
-        let latency = fabric.cost.fixed_ns + if fabric.crowded { SWITCH_NS } else { 0.0 };
-        let byte = 1.0 / fabric.cost.bytes_per_ns;
-        let reduced = byte + REDUCE_NS_PER_BYTE;
-        let (n, doublings) = (ranks as f64, f64::from(ranks.next_power_of_two().ilog2()));
-        let share = (n - 1.0) / n;
+    /// All ranks must be given the same.
+    pub fn new(cluster: Cluster, hosts: Hosts, tuning: Tuning) -> Self {
+        Self { cluster, hosts, tuning, fastest: Mutex::default() }
+    }
 
-        // Each algorithm costs so many latencies, and so many nanoseconds per byte of the call.
-        let crossing = |small: (f64, f64), large: (f64, f64)| {
-            if small.1 <= large.1 {
-                usize::MAX
-            } else {
-                ((large.0 - small.0) * latency / (small.1 - large.1)) as usize
-            }
-        };
-        let swaps = f64::from(ranks.ilog2()) + if ranks.is_power_of_two() { 0.0 } else { 2.0 };
-        let allreduce =
-            crossing((swaps, swaps * reduced), (2.0 * (n - 1.0), share * (byte + reduced)));
-        let broadcast =
-            crossing((doublings, doublings * byte), (doublings + n - 1.0, 2.0 * share * byte));
-        // The small forms copy each block in and out of scratch memory, at about a quarter the cost.
-        let copy = byte / 4.0;
-        let reduce_scatter = crossing(
-            (doublings, (n - 1.0) * reduced + (n + 1.0) * copy),
-            (n - 1.0, (n - 1.0) * reduced),
-        );
-        let alltoall = crossing(
-            (doublings, doublings * n * (byte / 2.0 + copy) + 2.0 * n * copy),
-            (1.0 + (n - 2.0) * MESSAGE_GAP, (n - 1.0) * byte),
-        );
+    pub(crate) fn cut(&self, named: &Named, element: usize) -> Cut {
+        let link = if self.hosts.count() > 1 { self.cluster.network } else { self.cluster.host };
         // Long enough that the wait between two rounds is a small part of each.
-        let segment = ((32.0 * fabric.cost.fixed_ns / byte) as usize)
-            .clamp(128 << 10, 1 << 20)
-            .next_power_of_two();
-        Self {
-            broadcast,
-            allreduce: allreduce.min(MAX_SMALL_BYTES),
-            reduce_scatter: reduce_scatter.min(MAX_SMALL_BYTES / ranks),
-            // Both send the same bytes. The ring takes more rounds, but sends from the cache.
-            allgather: segment.min(MAX_SMALL_BYTES / ranks),
-            alltoall: alltoall.min(MAX_SMALL_BYTES / ranks),
-            segment,
-        }
+        let in_flight = 32.0 * link.latency * link.bandwidth;
+        let segment = (in_flight as usize).clamp(128 << 10, 1 << 20).next_power_of_two();
+        let segment = if named.is_direct() { DIRECT_SEGMENT } else { segment };
+        Cut::new(named.algorithm, &self.hosts, element, segment)
     }
 
-    /// `len` is the bytes of the vector, or of one block.
-    #[inline(always)]
-    pub(crate) fn choose(&self, collective: Collective, len: usize) -> Choice {
-        use Choice::*;
-        let (large_from, small, large) = match collective {
-            Collective::Barrier => return BarrierDissemination,
-            Collective::Broadcast { .. } => (self.broadcast, BroadcastBinomial, BroadcastScatter),
-            Collective::Allreduce(..) => (self.allreduce, AllreduceDoubling, AllreduceRing),
-            Collective::ReduceScatter(..) => {
-                (self.reduce_scatter, ReduceScatterHalving, ReduceScatterPairwise)
+    /// Why an algorithm would give a wrong result. On two ranks there is only one order.
+    fn unable(&self, named: &Named, question: Question) -> Option<&'static str> {
+        if !named.algorithm.suits(&self.hosts) {
+            return Some("it needs the same number of consecutive ranks on each host");
+        }
+        let is_ordered = named.algorithm.is_ordered() || self.hosts.ranks() <= 2;
+        (question.is_ordered && !is_ordered).then_some("its order is not the reproducible one")
+    }
+
+    fn left_out(&self, named: &Named, question: Question) -> Option<&'static str> {
+        let is_pointless = named.is_two_level() && !self.hosts.have_two_levels();
+        (self.unable(named, question))
+            .or(is_pointless.then_some("it needs several hosts of several ranks"))
+            .or((named.is_direct() && !question.is_mapped).then_some("it needs mapped buffers"))
+    }
+
+    fn price(&self, named: &Named, question: Question) -> f64 {
+        let mapped = question.is_mapped && named.is_direct();
+        let simulator = Simulator { cluster: &self.cluster, hosts: &self.hosts, mapped };
+        simulator.price(named.algorithm, question.len, self.cut(named, 1))
+    }
+
+    /// Every algorithm that works on these hosts.
+    pub fn candidates(&self, question: Question) -> Vec<Candidate> {
+        let all = algorithms::of(question.kind).iter();
+        let describe = |named: &Named| {
+            let shape = Shape::first(&self.hosts, 0, question.len, self.cut(named, 1));
+            Candidate {
+                name: named.name,
+                nanoseconds: self.price(named, question),
+                scratch_bytes: named.algorithm.scratch_bytes(&shape),
+                left_out: self.left_out(named, question),
             }
-            Collective::Allgather => (self.allgather, AllgatherDissemination, AllgatherRing),
-            Collective::Alltoall => (self.alltoall, AlltoallBruck, AlltoallPairwise),
         };
-        if len < large_from { small } else { large }
+        all.filter(|named| named.algorithm.suits(&self.hosts)).map(describe).collect()
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{DataType, Op};
+    /// The name of the algorithm to use, and whether a rule asked for it.
+    pub fn choice(&self, question: Question) -> (&'static str, bool) {
+        (self.choose(question).name, self.asked_for(question).is_some())
+    }
 
-    /// The tests on real processes rely on this to reach every algorithm.
-    #[test]
-    fn eight_ranks_use_one_algorithm_at_8_bytes_and_another_at_2_mib() {
-        let collectives = [
-            Collective::Broadcast { root: 0 },
-            Collective::Allreduce(DataType::F32, Op::Sum),
-            Collective::ReduceScatter(DataType::F32, Op::Sum),
-            Collective::Allgather,
-            Collective::Alltoall,
-        ];
-        for (fixed_ns, bytes_per_ns, crowded) in
-            [(200.0, 20.0, false), (200.0, 20.0, true), (4400.0, 6.5, true)]
-        {
-            let chooser =
-                Chooser::new(Fabric { cost: CostLine { fixed_ns, bytes_per_ns }, crowded }, 8);
-            for collective in collectives {
-                assert_ne!(
-                    chooser.choose(collective, 8),
-                    chooser.choose(collective, 2 << 20),
-                    "{chooser:?}"
-                );
-            }
+    fn asked_for(&self, question: Question) -> Option<&'static Named> {
+        let Question { kind, len, .. } = question;
+        let size = len.saturating_mul(kind.blocks_in_size(self.hosts.ranks()));
+        let mut asked = self.tuning.asked_for(kind, size).map(|place| &algorithms::of(kind)[place]);
+        asked.find(|named| self.unable(named, question).is_none())
+    }
+
+    pub(crate) fn choose(&self, question: Question) -> &'static Named {
+        if let Some(named) = self.asked_for(question) {
+            return named;
         }
+        let all = algorithms::of(question.kind);
+        let is_unknown = question.kind.has_private_counts();
+        let len = if is_unknown { DIRECT_SEGMENT } else { class_of(question.len) };
+        let question = Question { len, ..question };
+        let mut fastest = self.fastest.lock().unwrap_or_else(PoisonError::into_inner);
+        &all[*fastest.entry(question).or_insert_with(|| {
+            let mut best = (0, f64::INFINITY);
+            for (place, named) in all.iter().enumerate() {
+                if self.left_out(named, question).is_none() {
+                    let time = self.price(named, question);
+                    // Equal plans differ by rounding, and the earlier is the simpler.
+                    best = if time < best.1 * (1.0 - 1e-9) { (place, time) } else { best };
+                }
+            }
+            best.0
+        })]
     }
 }

@@ -1,15 +1,30 @@
-//! Weftlink's collectives: plans, their executor, the reduction kernels, and the communicator.
+//! Weftlink's collectives: plans, their executor, verifier and simulator, the reduction kernels,
+//! and the communicator.
 
 mod algorithms;
+mod blocks;
+mod buffers;
 mod call;
 mod choice;
+mod collective;
 mod communicator;
 mod executor;
-mod mismatch;
+mod group;
+mod hosts;
 mod plan;
 mod reduce;
+mod simulator;
+mod tuning;
+#[cfg(test)]
+mod verifier;
 
-pub use call::{Call, Collective};
-pub use choice::Fabric;
-pub use communicator::Communicator;
-pub use reduce::{DataType, Element, Op};
+pub use blocks::Blocks;
+pub use buffers::{Buffers, OwnedBuffers};
+pub use call::{Call, Kind, Reduction, hash};
+pub use choice::{Candidate, Chooser, Question};
+pub use collective::Collective;
+pub use communicator::{Communicator, Persistent, ScopedCollective};
+pub use hosts::Hosts;
+pub use reduce::{DataType, Element, Locatable, Located, Op, Operation, UserOp};
+pub use simulator::{Cluster, ClusterError, Link};
+pub use tuning::Tuning;

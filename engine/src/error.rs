@@ -47,6 +47,18 @@ pub enum Error {
     #[error("{0}")]
     UnsupportedOp(String),
 
+    /// A list of ranks, or another argument, makes no sense. Nothing was sent.
+    #[error("{0}")]
+    Argument(String),
+
+    /// The user's own operation panicked, which ended its collective.
+    #[error("the user's operation panicked during a reduction")]
+    OperationPanicked,
+
+    /// This rank cancelled a collective, by leaving its scope with an error or a panic.
+    #[error("{0} was cancelled before it had ended")]
+    Cancelled(String),
+
     /// The ranks made different collective calls.
     #[error("the ranks' calls do not agree: {0}")]
     Mismatch(String),
@@ -179,6 +191,14 @@ pub enum Error {
     /// The system or a device refused.
     #[error(transparent)]
     System(#[from] weftlink_transport::Error),
+}
+
+impl Error {
+    /// For the layers above, which cannot name the variant's fields.
+    #[doc(hidden)]
+    pub fn rank_out_of_range(rank: usize, size: usize) -> Self {
+        Self::RankOutOfRange { rank, size }
+    }
 }
 
 impl From<weftlink_bootstrap::Error> for Error {

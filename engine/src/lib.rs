@@ -24,5 +24,5 @@ pub use error::{Error, PeerName, Result};
 pub use request::{Completion, OwnedBuffer, Request};
 pub use scope::{Scope, ScopedReceive, ScopedRequest};
 pub use selector::{Any, Source, Tag};
-pub use shared::SharedEndpoint;
+pub use shared::{Guard, Progress, SharedEndpoint, Task};
 pub use window::{Window, WindowBuilder};

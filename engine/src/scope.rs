@@ -73,6 +73,19 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         ScopedRequest { scope: self, index }
     }
 
+    /// Takes charge of an operation that has been started on memory which is lent for `'scope`.
+    ///
+    /// # Safety
+    /// The ticket is of this endpoint, and is used nowhere else.
+    #[doc(hidden)]
+    pub unsafe fn adopt(
+        &'scope self,
+        endpoint: &'env SharedEndpoint,
+        ticket: Ticket,
+    ) -> ScopedRequest<'scope, 'env> {
+        self.track(endpoint, ticket)
+    }
+
     fn wait(&self, index: usize) -> Result<Outcome> {
         let (endpoint, ticket) = self.started.borrow()[index];
         let outcome = endpoint.wait(ticket);

@@ -1,7 +1,7 @@
 //! Each mistake gives a typed error that names the value, changes nothing, and leaves the job usable.
 
 use weftlink::{Any, Communicator, Error, Op, PeerName, SharedBuffer};
-use weftlink_collectives::{Call, Collective};
+use weftlink_collectives::{Call, Kind};
 
 use crate::harness::{Fabric, Guarded, Job, Memory, assert_same, noise, set_receiver_pulls};
 
@@ -97,12 +97,13 @@ fn raw_buffers_that_overlap_or_cannot_exist() {
     rank_0_errs(|world, _| {
         let mut buffer = Guarded::new(64, Memory::Heap);
         let start = buffer.as_mut_ptr();
-        let call = Call { collective: Collective::Alltoall, count: 8 };
+        let call = Call::new(Kind::Alltoall, 8);
         // SAFETY: both ranges lie within the buffer.
-        assert_fails!(unsafe { world.run(call, start, start.add(1)) }, Error::Length(_), "overlap");
+        let result = unsafe { world.run_raw(call, start, start.add(1)) };
+        assert_fails!(result, Error::Length(_), "overlap");
         let call = Call { count: usize::MAX / 2, ..call };
         // SAFETY: a call for which `Call::bytes` gives no lengths asks nothing of its buffers.
-        let result = unsafe { world.run(call, start, start) };
+        let result = unsafe { world.run_raw(call, start, start) };
         assert_fails!(result, Error::Length(_), call.count.to_string());
         assert!(buffer.is_untouched_from(0));
     });

@@ -71,4 +71,8 @@ cases! {
     window_dies_before_its_scope: ["E0597"],
     request_escapes_its_scope: ["E0521"],
     window_is_used_as_a_slice: ["E0608", "E0614"],
+    scoped_collective_is_read: ["E0502"],
+    collective_buffer_dies_before_its_scope: ["E0597"],
+    owned_collective_is_given_a_borrow: ["E0277"],
+    persistent_input_is_kept_across_a_start: ["E0499"],
 }

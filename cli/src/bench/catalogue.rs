@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use weftlink_collectives::Kind;
 
 use super::sizes::Sizes;
 use super::workloads::{Start, barrier, collectives, messages, one_sided};
@@ -80,7 +81,7 @@ pub(super) const BENCHMARKS: &[Benchmark] = &[
         participants: Participants::All,
         sizes: Sizes::Floats,
         bus_factor: |_| 1.0,
-        start: collectives::broadcast,
+        start: |world, bytes| collectives::start(Kind::Broadcast, world, bytes),
     },
     Benchmark {
         name: "allreduce",
@@ -88,7 +89,7 @@ pub(super) const BENCHMARKS: &[Benchmark] = &[
         participants: Participants::All,
         sizes: Sizes::Floats,
         bus_factor: |ranks| 2.0 * (ranks - 1.0) / ranks,
-        start: collectives::allreduce,
+        start: |world, bytes| collectives::start(Kind::Allreduce, world, bytes),
     },
     Benchmark {
         name: "reduce-scatter",
@@ -96,7 +97,7 @@ pub(super) const BENCHMARKS: &[Benchmark] = &[
         participants: Participants::All,
         sizes: Sizes::FloatsForEachRank,
         bus_factor: |ranks| (ranks - 1.0) / ranks,
-        start: collectives::reduce_scatter,
+        start: |world, bytes| collectives::start(Kind::ReduceScatter, world, bytes),
     },
     Benchmark {
         name: "allgather",
@@ -104,7 +105,7 @@ pub(super) const BENCHMARKS: &[Benchmark] = &[
         participants: Participants::All,
         sizes: Sizes::FloatsForEachRank,
         bus_factor: |ranks| (ranks - 1.0) / ranks,
-        start: collectives::allgather,
+        start: |world, bytes| collectives::start(Kind::Allgather, world, bytes),
     },
     Benchmark {
         name: "alltoall",
@@ -112,7 +113,39 @@ pub(super) const BENCHMARKS: &[Benchmark] = &[
         participants: Participants::All,
         sizes: Sizes::FloatsForEachRank,
         bus_factor: |ranks| (ranks - 1.0) / ranks,
-        start: collectives::alltoall,
+        start: |world, bytes| collectives::start(Kind::Alltoall, world, bytes),
+    },
+    Benchmark {
+        name: "reduce",
+        operation: "a reduce to rank 0 that sums f32",
+        participants: Participants::All,
+        sizes: Sizes::Floats,
+        bus_factor: |_| 1.0,
+        start: |world, bytes| collectives::start(Kind::Reduce, world, bytes),
+    },
+    Benchmark {
+        name: "gather",
+        operation: "a gather to rank 0",
+        participants: Participants::All,
+        sizes: Sizes::FloatsForEachRank,
+        bus_factor: |ranks| (ranks - 1.0) / ranks,
+        start: |world, bytes| collectives::start(Kind::Gather, world, bytes),
+    },
+    Benchmark {
+        name: "scatter",
+        operation: "a scatter from rank 0",
+        participants: Participants::All,
+        sizes: Sizes::FloatsForEachRank,
+        bus_factor: |ranks| (ranks - 1.0) / ranks,
+        start: |world, bytes| collectives::start(Kind::Scatter, world, bytes),
+    },
+    Benchmark {
+        name: "scan",
+        operation: "a scan that sums f32",
+        participants: Participants::All,
+        sizes: Sizes::Floats,
+        bus_factor: |_| 1.0,
+        start: |world, bytes| collectives::start(Kind::Scan, world, bytes),
     },
 ];
 

@@ -2,6 +2,7 @@
 
 use weftlink::{Builder, Communicator};
 use weftlink_bootstrap::MAX_RANKS;
+use weftlink_collectives::Kind;
 
 use super::catalogue::{BENCHMARKS, Benchmark};
 use super::data::{Pattern, Terms, count_wrong, fill};
@@ -47,7 +48,7 @@ fn an_operation_that_is_left_out_or_moves_other_data_is_noticed() {
     for benchmark in BENCHMARKS.iter().filter(|benchmark| benchmark.name != "barrier") {
         let receivers = match benchmark.name {
             "stream" | "put" | "atomic" | "broadcast" => [false, true],
-            "get" => [true, false],
+            "get" | "reduce" | "gather" => [true, false],
             _ => [true, true],
         };
         let left_out = wrong_after(benchmark, 0, [1, 1]);
@@ -87,7 +88,7 @@ fn wrong_results_on_one_rank_fail_every_rank() {
         }
     }
     fn start(world: &Communicator, bytes: usize) -> Started<'_> {
-        Ok(Box::new(Misled(collectives::broadcast(world, bytes)?, world.rank())))
+        Ok(Box::new(Misled(collectives::start(Kind::Broadcast, world, bytes)?, world.rank())))
     }
     let broadcast = BENCHMARKS.iter().find(|benchmark| benchmark.name == "broadcast").unwrap();
     let (misled, range) = (Benchmark { start, ..*broadcast }, SizeRange { min: 64, max: 256 });

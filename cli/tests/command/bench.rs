@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::launcher::{Launcher, open_terminal, shell, weftlink};
 use crate::printed::{fails, succeeds};
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 15] = [
     "latency",
     "stream",
     "put",
@@ -21,6 +21,10 @@ const NAMES: [&str; 11] = [
     "reduce-scatter",
     "allgather",
     "alltoall",
+    "reduce",
+    "gather",
+    "scatter",
+    "scan",
 ];
 
 /// Fails unless stdout is one document and no more.
@@ -46,7 +50,9 @@ fn run_every_benchmark(ranks: u32, backend: &str) {
             "atomic" => (8, 1.0),
             "barrier" => (0, 1.0),
             "allreduce" => (asked, 2.0 * (n - 1.0) / n),
-            "reduce-scatter" | "allgather" | "alltoall" => (asked, (n - 1.0) / n),
+            "reduce-scatter" | "allgather" | "alltoall" | "gather" | "scatter" => {
+                (asked, (n - 1.0) / n)
+            }
             _ => (asked, 1.0),
         };
         let report = document(&mut weftlink(&format!(

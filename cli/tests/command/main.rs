@@ -6,6 +6,7 @@ mod conjugate_gradient;
 mod info;
 mod job;
 mod launcher;
+mod plan;
 mod printed;
 mod run;
 #[cfg(feature = "urma")]

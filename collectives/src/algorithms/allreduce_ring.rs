@@ -4,34 +4,35 @@
 //! adds its share as it passes; then the finished part goes round again. A rank sends under twice
 //! the vector, however many ranks there are, and needs no scratch memory.
 //!
-//! A long vector is done a slice at a time, so that a part is still in the cache when it is sent on.
+//! A slice has a segment for each rank, so a part is still in the cache when it is sent on.
 
-use crate::plan::Buffer::{Input, Output};
-use crate::plan::{Algorithm, Buffer, Shape, Steps, pieces};
+use crate::plan::{Algorithm, Shape, Span, Steps};
 
 pub(super) struct AllreduceRing;
 
 impl Algorithm for AllreduceRing {
-    fn rounds(shape: &Shape) -> usize {
-        (pieces(shape.len, shape.segment * shape.ranks) * 2 * (shape.ranks - 1)).max(1)
+    fn slice(&self, shape: &Shape<'_>) -> usize {
+        shape.segment * shape.ranks
     }
 
-    fn round(shape: &Shape, round: usize, steps: &mut impl Steps) {
-        let hops = shape.ranks - 1;
-        if hops == 0 {
-            return steps.copy(Input.span(0, shape.len), Output.span(0, shape.len));
+    fn rounds(&self, shape: &Shape<'_>) -> usize {
+        (2 * (shape.ranks - 1)).max(1)
+    }
+
+    fn round(&self, shape: &Shape<'_>, round: usize, steps: &mut dyn Steps) {
+        let (input, output) = (shape.input(), shape.output());
+        if shape.ranks == 1 {
+            return steps.copy(input, output);
         }
-        let (slice, step) = (round / (2 * hops), round % (2 * hops));
-        let part = |buffer: Buffer, behind: usize| {
-            let slice = buffer.span(0, shape.len).piece(slice, shape.segment * shape.ranks);
-            slice.part(shape.behind(behind % shape.ranks), shape.ranks, shape.element)
+        let part = |vector: Span, behind: usize| {
+            vector.part(shape.behind(behind % shape.ranks), shape.ranks, shape.element)
         };
         // Each round sends on the part that the round before it received.
-        steps.send(shape.ahead(1), part(if step == 0 { Input } else { Output }, step));
-        if step < hops {
-            steps.receive_reduce(shape.behind(1), part(Output, step + 1), part(Input, step + 1));
+        steps.send(shape.ahead(1), part(if round == 0 { input } else { output }, round));
+        if round < shape.ranks - 1 {
+            steps.receive_reduce(shape.behind(1), part(output, round + 1), part(input, round + 1));
         } else {
-            steps.receive(shape.behind(1), part(Output, step + 1));
+            steps.receive(shape.behind(1), part(output, round + 1));
         }
     }
 }

@@ -1,61 +1,55 @@
-//! All-to-all by direct exchange, for large blocks or few ranks.
+//! All-to-all by swapping blocks in pairs, for large blocks, few ranks or varying counts.
 //!
 //! In step k, the ranks whose numbers add up to k swap blocks; a rank that is its own partner copies.
-//! Since each swap is with one partner, it works in place too: the block that comes waits in the
-//! scratch buffer until the one that it replaces has gone. A few steps run at once, a segment at a
-//! time, which bounds that buffer.
+//! Since each swap is with one partner, it works in place too: the block that goes is first moved
+//! out of the way of the one that comes. A few steps run at once, a segment at a time, which bounds
+//! the scratch memory for that.
 
-use crate::plan::Buffer::{Input, Output, Scratch};
-use crate::plan::{Algorithm, Buffer, Shape, Steps, pieces};
-
-const STEPS_AT_ONCE: usize = 8;
+use super::EXCHANGES_AT_ONCE;
+use crate::plan::{Algorithm, Shape, Steps};
 
 pub(super) struct AlltoallPairwise;
 
 impl Algorithm for AlltoallPairwise {
-    fn rounds(shape: &Shape) -> usize {
-        (pieces(shape.len, shape.segment) * shape.ranks.div_ceil(STEPS_AT_ONCE))
-            << usize::from(shape.in_place)
+    /// Eight of the longest segments would be too much to keep for each call in flight.
+    fn slice(&self, shape: &Shape<'_>) -> usize {
+        shape.segment.min((4 << 20) / shape.ranks.min(EXCHANGES_AT_ONCE))
     }
 
-    fn round(shape: &Shape, round: usize, steps: &mut impl Steps) {
-        let (exchange, is_unstaging) =
-            if shape.in_place { (round / 2, round % 2 == 1) } else { (round, false) };
-        let batches = shape.ranks.div_ceil(STEPS_AT_ONCE);
-        let (segment, first) = (exchange / batches, exchange % batches * STEPS_AT_ONCE);
-        let block =
-            |buffer: Buffer, rank| buffer.blocks(shape.len, rank, 1).piece(segment, shape.segment);
-        let staged =
-            |slot: usize| Scratch.span(slot * shape.len.min(shape.segment), block(Input, 0).len);
+    fn rounds(&self, shape: &Shape<'_>) -> usize {
+        shape.ranks.div_ceil(EXCHANGES_AT_ONCE)
+    }
 
-        let sums = first..(first + STEPS_AT_ONCE).min(shape.ranks);
-        let partners = sums.map(|sum| {
-            if sum >= shape.rank { sum - shape.rank } else { sum + shape.ranks - shape.rank }
-        });
-        for (slot, partner) in
-            partners.clone().enumerate().filter(|&(_, partner)| partner != shape.rank)
-        {
-            if is_unstaging {
-                steps.copy(staged(slot), block(Output, partner));
-            } else {
-                steps.send(partner, block(Input, partner));
-                steps.receive(
-                    partner,
-                    if shape.in_place { staged(slot) } else { block(Output, partner) },
-                );
+    fn round(&self, shape: &Shape<'_>, round: usize, steps: &mut dyn Steps) {
+        let (rank, first) = (shape.rank, round * EXCHANGES_AT_ONCE);
+        let mut meets_itself = false;
+        for sum in first..(first + EXCHANGES_AT_ONCE).min(shape.ranks) {
+            let partner = if sum >= rank { sum - rank } else { sum + shape.ranks - rank };
+            if partner == rank {
+                meets_itself = true;
+                continue;
+            }
+            if let Some(mut block) = shape.input_block(partner) {
+                if shape.in_place {
+                    let aside = shape.scratch((sum - first) * shape.len, block.len);
+                    steps.copy(block, aside);
+                    block = aside;
+                }
+                steps.send(partner, block);
+            }
+            if let Some(block) = shape.output_block(partner) {
+                steps.receive(partner, block);
             }
         }
         // Last, so that the messages travel meanwhile.
-        if !shape.in_place && partners.clone().any(|partner| partner == shape.rank) {
-            steps.copy(block(Input, shape.rank), block(Output, shape.rank));
+        if meets_itself
+            && let Some((from, into)) = shape.input_block(rank).zip(shape.output_block(rank))
+        {
+            steps.copy(from, into);
         }
     }
 
-    fn scratch_bytes(shape: &Shape) -> usize {
-        if shape.in_place {
-            STEPS_AT_ONCE.min(shape.ranks) * shape.len.min(shape.segment)
-        } else {
-            0
-        }
+    fn scratch_bytes(&self, shape: &Shape<'_>) -> usize {
+        EXCHANGES_AT_ONCE.min(shape.ranks) * shape.len
     }
 }

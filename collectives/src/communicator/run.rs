@@ -1,35 +1,25 @@
 //! Running one collective to its end.
 
-use std::ptr::slice_from_raw_parts_mut;
-
-use smallvec::SmallVec;
-use weftlink_engine::{Endpoint, Envelope, Error, Result, SharedEndpoint};
+use bytemuck::Pod;
+use weftlink_engine::{Endpoint, Error, Result, SharedEndpoint};
 
 use super::Communicator;
-use crate::executor::Execution;
-use crate::plan::{Buffer, Shape};
-use crate::{Call, Collective, reduce};
-
-/// What a communicator keeps from one collective to the next.
-#[derive(Default)]
-pub(super) struct BetweenCalls {
-    calls_made: u64,
-    last_stamp: u64,
-    /// As large as any call has needed, so that a warm one allocates nothing.
-    scratch: Vec<u8>,
-}
+use crate::blocks::Varying;
+use crate::buffers::Lent;
+use crate::executor::{Bound, Execution, Plan, Scratch};
+use crate::reduce::finish::finish;
+use crate::{Buffers, Call, Collective, Reduction};
 
 /// Cancels what is still in flight on any exit, before the buffers go back to their owners.
 struct Running<'a> {
     execution: Execution<'a>,
     endpoint: &'a SharedEndpoint,
-    scratch: Vec<u8>,
 }
 
 impl Drop for Running<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.execution.unfinished.is_empty() {
+        if self.execution.has_unfinished() {
             self.cancel();
         }
     }
@@ -38,22 +28,17 @@ impl Drop for Running<'_> {
 impl Running<'_> {
     #[cold]
     fn cancel(&mut self) {
-        let tickets: Vec<_> = self.execution.unfinished.drain(..).map(|step| step.ticket).collect();
-        self.endpoint.cancel(&tickets);
+        self.endpoint.cancel(&self.execution.take_unfinished());
     }
 
-    /// Tells the other ranks, which may be waiting for this one.
+    /// Tells the other ranks, which may be waiting for this one. No error means the timeout.
     #[cold]
     fn fail(&mut self, error: Option<Error>) -> Error {
         let execution = &self.execution;
         let abort = |endpoint: &mut Endpoint| {
             let error =
                 error.unwrap_or_else(|| self.endpoint.timed_out(execution.describe_wait(endpoint)));
-            endpoint.abort_context(
-                execution.envelope.context,
-                execution.envelope.tag,
-                error.clone(),
-            );
+            execution.abort(endpoint, &error);
             error
         };
         // SAFETY: the endpoint stays in its place.
@@ -64,103 +49,124 @@ impl Running<'_> {
 }
 
 impl Communicator {
+    /// Runs a collective, and returns when this rank's part has ended.
+    ///
+    /// # Errors
+    /// [`Error::Length`], [`Error::RankOutOfRange`] or [`Error::UnsupportedOp`], before anything is
+    /// sent. Then [`Error::Mismatch`], [`Error::PeerLost`], [`Error::Abandoned`],
+    /// [`Error::OperationPanicked`] or [`Error::Timeout`].
+    #[inline(always)]
+    pub fn run<T: Pod>(&self, collective: &Collective<T>, buffers: impl Buffers<T>) -> Result<()> {
+        let lent = buffers.lend();
+        if collective.varying.is_some() || needs_task(collective.call) {
+            return self.run_unusual(collective, &lent);
+        }
+        let (call, input, output) = self.count(collective.call, &lent)?;
+        // SAFETY: the buffers are borrowed, and have the call's lengths.
+        unsafe { self.run_raw(call, input, output) }
+    }
+
+    #[inline(never)]
+    fn run_unusual<T: Pod>(&self, collective: &Collective<T>, lent: &Lent<T>) -> Result<()> {
+        let bound = self.bind(collective, lent)?;
+        let plan = Plan::new(&self.group, &bound)?;
+        if needs_task(collective.call) {
+            // SAFETY: the buffers are borrowed, and `wait` ends all use of them on every exit.
+            let ticket = unsafe { self.launch(collective, (plan, bound)) };
+            return self.channel.endpoint().wait(ticket).map(drop);
+        }
+        // SAFETY: the buffers are borrowed.
+        unsafe { self.run_varying(&bound, &plan, collective.varying.as_deref()) }
+    }
+
+    unsafe fn run_varying(
+        &self,
+        bound: &Bound,
+        plan: &Plan,
+        blocks: Option<&Varying>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise, as for `run_bound`.
+        unsafe { self.run_bound(bound, Some(plan), blocks) }
+    }
+
     /// Runs a collective on raw memory. It is in place if the shorter of the input and the output
     /// is this rank's block of the longer. A barrier has neither, and a broadcast only an output.
     ///
     /// # Errors
-    /// As for the calls on slices, or [`Error::Length`] if the two overlap in any other way.
+    /// As for [`run`](Self::run), or [`Error::Length`] if the two overlap in any other way.
     ///
     /// # Safety
     /// For the lengths that [`Call::bytes`] gives, `input` is readable and `output` writable, and
-    /// nothing else uses them during the call. Neither is null.
+    /// nothing else uses them during the call. Neither is null. The blocks do not vary, and any
+    /// reduction is [`Reduction::BuiltIn`].
     #[doc(hidden)]
-    pub unsafe fn run(&self, call: Call, input: *const u8, output: *mut u8) -> Result<()> {
-        let (input_len, output_len) = call.bytes(self.size())?;
-        let (element, len) = (call.element(), call.count * call.element());
-        let root = match call.collective {
-            Collective::Broadcast { root } => self.channel.peer(root).map(|_| root)?,
-            _ => 0,
-        };
-        let kernel = match call.reduction() {
-            Some((data_type, op)) => Some(reduce::kernel(data_type, op).ok_or_else(|| {
-                Error::UnsupportedOp(format!(
-                    "{op} is not defined for {data_type}; use an integer type"
-                ))
-            })?),
-            None => None,
-        };
-        let (from, to) = (input.addr(), output.addr());
-        let in_place = from.max(to) < (from + input_len).min(to + output_len);
-        let own_block = |shorter: bool| if shorter { self.rank * len } else { 0 };
-        if in_place
-            && from + own_block(output_len < input_len) != to + own_block(input_len < output_len)
-        {
-            return Err(Error::Length(format!(
-                "the input and the output of {call} overlap, but not as in place"
-            )));
-        }
+    pub unsafe fn run_raw(&self, call: Call, input: *const u8, output: *mut u8) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run_bound(&Bound::even(&self.group, call, input, output)?, None, None) }
+    }
 
-        let segment = self.chooser.segment;
-        let shape =
-            Shape { rank: self.rank, ranks: self.size(), root, len, element, segment, in_place };
-        let choice = self.chooser.choose(call.collective, len);
-        let execution = Execution {
-            call,
-            choice,
-            shape,
-            peers: self.channel.peers(),
-            envelope: Envelope {
-                context: self.collective_context,
-                tag: 0,
-                stamp: call.fingerprint(),
-            },
-            buffers: [(input.cast_mut(), input_len), (output, output_len), (output, 0)]
-                .map(|(start, len)| slice_from_raw_parts_mut(start, len)),
-            previous_stamp: 0,
-            noticed_in: None,
-            kernel,
-            rounds: 0..choice.rounds(&shape),
-            unfinished: SmallVec::new(),
+    /// # Safety
+    /// The buffers are valid, and nothing else uses them during the call.
+    #[inline(always)]
+    unsafe fn run_bound(
+        &self,
+        bound: &Bound,
+        plan: Option<&Plan>,
+        varying: Option<&Varying>,
+    ) -> Result<()> {
+        let (endpoint, group) = (self.channel.endpoint(), &*self.group);
+        // Declared first, so that it outlives every operation on it.
+        let mut scratch: Option<Scratch> = None;
+        // SAFETY: the endpoint stays in its place.
+        let mut guard = unsafe { endpoint.lock_endpoint() };
+        let ledger = group.ledger_mut(&mut guard);
+        let plan = *match plan {
+            Some(plan) => plan,
+            None => ledger.plan(group, bound)?,
         };
-        let endpoint = self.channel.endpoint();
-        let mut running = Running { execution, endpoint, scratch: Vec::new() };
-        let (scratch_len, mut started) = (choice.scratch_bytes(&shape), false);
+        let number = ledger.count(plan.stamp);
+        ledger.blocking = Some(number);
+        let memory = match plan.scratch_bytes {
+            0 => &mut [],
+            len => scratch.insert(ledger.take_scratch()).at_least(len),
+        };
+        let execution = Execution::new(group, (&plan, bound), varying, number, memory);
+        let mut running = Running { execution, endpoint };
 
         let step = |endpoint: &mut Endpoint, stalled: bool| {
-            let Running { execution, scratch, .. } = &mut running;
-            // SAFETY: the step runs under the endpoint's lock.
-            let between_calls = unsafe { &mut *self.between_calls.get() };
-            if !std::mem::replace(&mut started, true) {
-                execution.envelope.tag = between_calls.calls_made;
-                between_calls.calls_made += 1;
-                execution.previous_stamp =
-                    std::mem::replace(&mut between_calls.last_stamp, execution.envelope.stamp);
-                if scratch_len > 0 {
-                    *scratch = std::mem::take(&mut between_calls.scratch);
-                    scratch.resize(scratch.len().max(scratch_len), 0);
-                    execution.buffers[Buffer::Scratch as usize] = &raw mut scratch[..];
-                }
-            }
-            // SAFETY: the caller vouches for its buffers, and `running` cancels before it frees.
-            match unsafe { execution.advance(endpoint) } {
+            // SAFETY: the caller vouches for its buffers, and `running` cancels before it ends.
+            match unsafe { running.execution.advance(endpoint) } {
                 Ok(false) if stalled => {
-                    execution.send_notices(endpoint);
-                    execution.find_mismatch(endpoint).map(|error| Some(Box::new(error)))
+                    running.execution.check_stall(endpoint).err().map(|error| Some(Box::new(error)))
                 }
                 Ok(false) => None,
                 Ok(true) => {
-                    if scratch_len > 0 {
-                        between_calls.scratch = std::mem::take(scratch);
+                    let ledger = group.ledger_mut(endpoint);
+                    ledger.blocking = None;
+                    if let Some(scratch) = scratch.take() {
+                        ledger.return_scratch(scratch);
                     }
                     Some(None)
                 }
                 Err(error) => Some(Some(Box::new(error))),
             }
         };
-        // SAFETY: the endpoint stays in its place.
-        match unsafe { endpoint.wait_with_endpoint(step) } {
-            Some(None) => Ok(()),
-            failure => Err(running.fail(failure.flatten().map(|error| *error))),
+        match endpoint.wait_locked(guard, step) {
+            Some(None) => {}
+            failure => return Err(running.fail(failure.flatten().map(|error| *error))),
         }
+        if plan.needs_finishing
+            && let Reduction::BuiltIn(data_type, op) = bound.call.reduction
+        {
+            // SAFETY: the caller's promise, and the plan has ended.
+            finish(unsafe { &mut *bound.output }, data_type, op, plan.contributions);
+        }
+        Ok(())
     }
+}
+
+/// Whether some of its work is done outside the endpoint's lock, between rounds.
+#[inline(always)]
+fn needs_task(call: Call) -> bool {
+    matches!(call.reduction, Reduction::Widened(..) | Reduction::User { .. })
 }

@@ -41,6 +41,10 @@ macro_rules! integers {
                     Op::BitAnd => left & right,
                     Op::BitOr => left | right,
                     Op::BitXor => left ^ right,
+                    Op::LogicalAnd => ((left != 0) & (right != 0)).into(),
+                    Op::LogicalOr => ((left != 0) | (right != 0)).into(),
+                    Op::LogicalXor => ((left != 0) ^ (right != 0)).into(),
+                    _ => unreachable!("the table has no kernel for {op}"),
                 }
             }
         }

@@ -25,7 +25,11 @@ fn kernels(data_type: DataType, op: Op) -> Vec<(&'static str, Kernel)> {
 
 fn valid_pairs() -> impl Iterator<Item = (DataType, Op)> {
     let pairs = DataType::ALL.iter().flat_map(|&ty| Op::ALL.iter().map(move |&op| (ty, op)));
-    pairs.filter(|&(data_type, op)| kernel(data_type, op).is_some())
+    let in_table = |&(data_type, op): &(DataType, Op)| {
+        let kernels = scalar::TABLE.get(data_type as usize);
+        kernels.and_then(|kernels| *kernels.get(op as usize)?).is_some()
+    };
+    pairs.filter(in_table)
 }
 
 fn apply(kernel: Kernel, left: &[u8], right: &[u8]) -> Vec<u8> {
@@ -87,22 +91,47 @@ fn assert_match_reference(data_type: DataType, op: Op, left: &[u8], right: &[u8]
 fn types_and_operations_are_listed_in_order() {
     assert!(Op::ALL.iter().enumerate().all(|(at, &op)| op as usize == at));
     let ops: Vec<_> = Op::ALL.iter().map(Op::to_string).collect();
-    assert_eq!(ops.join(" "), "sum product min max bitand bitor bitxor");
+    assert_eq!(ops[..7].join(" "), "sum product min max bitand bitor bitxor");
     let types: Vec<_> = DataType::ALL.iter().map(|ty| format!("{ty}:{}", ty.size())).collect();
     assert_eq!(
-        types.join(" "),
+        types[..12].join(" "),
         "i8:1 u8:1 i16:2 u16:2 i32:4 u32:4 i64:8 u64:8 f16:2 bf16:2 f32:4 f64:8"
     );
 }
 
 #[test]
-fn only_bitwise_operations_on_floats_have_no_kernel() {
-    for data_type in [DataType::F16, DataType::Bf16, DataType::F32, DataType::F64] {
-        for op in [Op::BitAnd, Op::BitOr, Op::BitXor] {
-            assert!(kernel(data_type, op).is_none());
-        }
+fn each_operation_has_a_kernel_for_the_types_that_it_suits() {
+    use Op::*;
+    for &data_type in DataType::ALL {
+        let ops = Op::ALL.iter().copied().filter(|&op| kernel(data_type, op).is_some());
+        let expected = match data_type as usize {
+            ..8 => &Op::ALL[..=Average as usize],
+            8..12 => &[Sum, Product, Min, Max, Average],
+            _ => &[MinLocation, MaxLocation],
+        };
+        assert_eq!(ops.collect::<Vec<_>>(), expected, "{data_type}");
     }
-    assert_eq!(valid_pairs().count(), 12 * 7 - 4 * 3);
+    assert_eq!(valid_pairs().count(), 8 * 10 + 4 * 4);
+}
+
+#[test]
+fn a_located_value_keeps_the_lowest_location_of_the_winner() {
+    let nan = f32::from_bits(0x7fc0_0000);
+    for (op, left, right, expected) in [
+        (Op::MinLocation, (1.0, 7), (2.0, 3), (1.0, 7)),
+        (Op::MaxLocation, (1.0, 7), (2.0, 9), (2.0, 9)),
+        (Op::MaxLocation, (2.0, 7), (2.0, 3), (2.0, 3)),
+        (Op::MinLocation, (0.0, 1), (-0.0, 2), (-0.0, 2)),
+        (Op::MinLocation, (-nan, 5), (-1.0, 2), (nan, 5)),
+        (Op::MaxLocation, (-nan, 5), (nan, 6), (nan, 5)),
+    ] {
+        let [left, right, expected] = [left, right, expected].map(|(value, location)| {
+            bytemuck::bytes_of(&Located::<f32> { value, location }).repeat(3)
+        });
+        let kernel = kernel(DataType::LocatedF32, op).unwrap();
+        assert_eq!(apply(kernel, &left, &right), expected);
+        assert_eq!(apply(kernel, &right, &left), expected);
+    }
 }
 
 #[test]
@@ -134,7 +163,11 @@ fn integers_wrap_and_compare_by_their_signedness() {
             assert_gives(Op::Product, max, 2, !1);
             assert_gives(Op::Min, min, max, min);
             assert_gives(Op::Max, min, max, max);
-            let known = [22, 120, 10, 12, 0b1000, 0b1110, 0b0110];
+            for (op, expected) in [(Op::LogicalAnd, 0), (Op::LogicalOr, 1), (Op::LogicalXor, 1)] {
+                assert_gives(op, max, 0, expected);
+                assert_gives::<$integer>(op, 0, 0, 0);
+            }
+            let known = [22, 120, 10, 12, 0b1000, 0b1110, 0b0110, 1, 1, 0];
             for (&op, expected) in Op::ALL.iter().zip(known) {
                 assert_gives::<$integer>(op, 0b1100, 0b1010, expected);
             }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use super::Located;
+
 /// How a reduction combines two elements.
 ///
 /// Every operation is commutative to the bit, and gives the same bits on every CPU:
@@ -35,12 +37,38 @@ pub enum Op {
     BitOr,
     /// Bitwise exclusive or, for integers only.
     BitXor,
+    /// 1 if no element is 0, and otherwise 0. For integers only.
+    LogicalAnd,
+    /// 1 if any element is not 0, and otherwise 0. For integers only.
+    LogicalOr,
+    /// 1 if an odd number of elements are not 0, and otherwise 0. For integers only.
+    LogicalXor,
+    /// The [`Sum`](Self::Sum), divided once by the number of ranks that went into it. So it
+    /// overflows where the sum does. An integer's quotient is rounded towards zero.
+    Average,
+    /// The [`Min`](Self::Min) of [`Located`] values, with the lowest location that has it.
+    MinLocation,
+    /// The [`Max`](Self::Max) of [`Located`] values, with the lowest location that has it.
+    MaxLocation,
 }
 
 impl Op {
     /// Every operation, each at the index that `as usize` gives it.
-    pub const ALL: &[Self] =
-        &[Self::Sum, Self::Product, Self::Min, Self::Max, Self::BitAnd, Self::BitOr, Self::BitXor];
+    pub const ALL: &[Self] = &[
+        Self::Sum,
+        Self::Product,
+        Self::Min,
+        Self::Max,
+        Self::BitAnd,
+        Self::BitOr,
+        Self::BitXor,
+        Self::LogicalAnd,
+        Self::LogicalOr,
+        Self::LogicalXor,
+        Self::Average,
+        Self::MinLocation,
+        Self::MaxLocation,
+    ];
 }
 
 impl fmt::Display for Op {
@@ -53,6 +81,12 @@ impl fmt::Display for Op {
             Self::BitAnd => "bitand",
             Self::BitOr => "bitor",
             Self::BitXor => "bitxor",
+            Self::LogicalAnd => "logical and",
+            Self::LogicalOr => "logical or",
+            Self::LogicalXor => "logical xor",
+            Self::Average => "average",
+            Self::MinLocation => "min with location",
+            Self::MaxLocation => "max with location",
         })
     }
 }
@@ -69,7 +103,7 @@ mod sealed {
 use sealed::Sealed;
 
 macro_rules! data_types {
-    ($($variant:ident = $element:ident),*) => {
+    ($($variant:ident = $element:ty),*) => {
         /// An [`Element`] type, named at run time.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -107,7 +141,15 @@ macro_rules! data_types {
     };
 }
 
+impl DataType {
+    pub(crate) fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+    }
+}
+
 data_types! {
     I8 = i8, U8 = u8, I16 = i16, U16 = u16, I32 = i32, U32 = u32, I64 = i64, U64 = u64,
-    F16 = f16, Bf16 = bf16, F32 = f32, F64 = f64
+    F16 = f16, Bf16 = bf16, F32 = f32, F64 = f64,
+    LocatedI32 = Located<i32>, LocatedU32 = Located<u32>, LocatedF32 = Located<f32>,
+    LocatedI64 = Located<i64>, LocatedU64 = Located<u64>, LocatedF64 = Located<f64>
 }

@@ -3,6 +3,7 @@
 //! Such a receive fails when a member of its context crashes, or when all the others have left. A
 //! death is seen only over a link, so one that has waited for a while connects to every member.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use slotmap::SecondaryMap;
@@ -19,7 +20,7 @@ pub(crate) struct Members {
 
 #[derive(Default)]
 pub(super) struct Groups {
-    by_context: Vec<(u32, Arc<Members>)>,
+    by_context: HashMap<u32, Arc<Members>>,
     crashed: Vec<PeerId>,
     /// Receives up to this place in the order of posting were there at the last watch.
     watched_order: u64,
@@ -27,7 +28,7 @@ pub(super) struct Groups {
 
 impl Groups {
     fn members(&self, context: u32) -> Option<&Arc<Members>> {
-        self.by_context.iter().find(|(known, _)| *known == context).map(|(_, members)| members)
+        self.by_context.get(&context)
     }
 }
 
@@ -49,7 +50,7 @@ impl Core {
     }
 
     pub(super) fn note_crash(&mut self, peer: PeerId) {
-        if self.groups.by_context.iter().any(|(_, members)| members.ranks.contains_key(peer)) {
+        if self.groups.by_context.values().any(|members| members.ranks.contains_key(peer)) {
             self.groups.crashed.push(peer);
         }
         for id in self.matcher.posted_any.clone() {
@@ -62,8 +63,11 @@ impl Core {
 
 impl Endpoint {
     pub(crate) fn set_members(&mut self, context: u32, members: Arc<Members>) {
-        self.core.groups.by_context.retain(|(known, _)| *known != context);
-        self.core.groups.by_context.push((context, members));
+        self.core.groups.by_context.insert(context, members);
+    }
+
+    pub(crate) fn forget_members(&mut self, context: u32) {
+        self.core.groups.by_context.remove(&context);
     }
 
     /// Connects to every member, and fails if none is left that could send.

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use weftlink::{DataType, Op};
-use weftlink_collectives::{Call, Collective};
+use weftlink_collectives::{Call, Kind};
 
 use crate::arguments::{self, bad, communicator};
 use crate::result::{Failed, boundary};
@@ -57,12 +57,18 @@ pub const WEFTLINK_BIT_XOR: weftlink_op = 6;
 
 #[inline(always)]
 fn reduction(data_type: weftlink_type, op: weftlink_op) -> Result<(DataType, Op), Failed> {
-    let known_type = DataType::ALL.get(data_type as usize);
+    let known_type = DataType::ALL[..=WEFTLINK_F64 as usize].get(data_type as usize);
     let known_type =
         known_type.ok_or_else(|| bad(format_args!("{data_type} is no weftlink_type")))?;
-    let known_op =
-        Op::ALL.get(op as usize).ok_or_else(|| bad(format_args!("{op} is no weftlink_op")))?;
+    let known_op = Op::ALL[..=WEFTLINK_BIT_XOR as usize]
+        .get(op as usize)
+        .ok_or_else(|| bad(format_args!("{op} is no weftlink_op")))?;
     Ok((*known_type, *known_op))
+}
+
+#[inline(always)]
+fn reducing(call: Call, data_type: weftlink_type, op: weftlink_op) -> Result<Call, Failed> {
+    reduction(data_type, op).map(|(data_type, op)| call.reducing(data_type, op))
 }
 
 /// # Safety
@@ -70,26 +76,25 @@ fn reduction(data_type: weftlink_type, op: weftlink_op) -> Result<(DataType, Op)
 #[inline(always)]
 unsafe fn run(
     comm: *const weftlink_comm,
-    collective: impl FnOnce() -> Result<Collective, Failed>,
-    count: usize,
+    call: impl FnOnce() -> Result<Call, Failed>,
     (input, output): (*const c_void, *mut c_void),
 ) -> weftlink_result {
     // SAFETY: the caller's promise.
     boundary(|| unsafe {
-        let (comm, call) = (communicator(comm)?, Call { collective: collective()?, count });
-        let (input_bytes, output_bytes) = call.bytes(comm.size())?;
+        let (comm, call) = (communicator(comm)?, call()?);
+        let (input_bytes, output_bytes) = call.bytes(comm.rank(), comm.size())?;
         let input = arguments::buffer("the input", input, input_bytes)?;
         let output = arguments::buffer("the output", output, output_bytes)?;
-        Ok(comm.run(call, input.cast(), output.cast())?)
+        Ok(comm.run_raw(call, input.cast(), output.cast())?)
     })
 }
 
 /// Returns when every rank has called it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_barrier(comm: *const weftlink_comm) -> weftlink_result {
-    let collective = || Ok(Collective::Barrier);
+    let call = || Ok(Call::new(Kind::Barrier, 0));
     // SAFETY: the caller's pointers are valid during the call.
-    unsafe { run(comm, collective, 0, (std::ptr::null(), std::ptr::null_mut())) }
+    unsafe { run(comm, call, (std::ptr::null(), std::ptr::null_mut())) }
 }
 
 /// Copies the root's `data` to every rank's.
@@ -100,9 +105,9 @@ pub unsafe extern "C" fn weftlink_broadcast(
     bytes: usize,
     root: c_int,
 ) -> weftlink_result {
-    let collective = || Ok(Collective::Broadcast { root: arguments::rank(root)? });
+    let call = || Ok(Call::new(Kind::Broadcast, bytes).rooted_at(arguments::rank(root)?));
     // SAFETY: the caller's pointers are valid during the call.
-    unsafe { run(comm, collective, bytes, (std::ptr::null(), data)) }
+    unsafe { run(comm, call, (std::ptr::null(), data)) }
 }
 
 /// Combines the ranks' inputs of `count` elements. In place, `input` equals `output`.
@@ -115,10 +120,9 @@ pub unsafe extern "C" fn weftlink_allreduce(
     data_type: weftlink_type,
     op: weftlink_op,
 ) -> weftlink_result {
-    let collective =
-        || reduction(data_type, op).map(|(data_type, op)| Collective::Allreduce(data_type, op));
+    let call = || reducing(Call::new(Kind::Allreduce, count), data_type, op);
     // SAFETY: the caller's pointers are valid during the call.
-    unsafe { run(comm, collective, count, (input, output)) }
+    unsafe { run(comm, call, (input, output)) }
 }
 
 /// Combines the ranks' inputs, each of one block per rank, and gives rank r block r. In place,
@@ -132,10 +136,9 @@ pub unsafe extern "C" fn weftlink_reduce_scatter(
     data_type: weftlink_type,
     op: weftlink_op,
 ) -> weftlink_result {
-    let collective =
-        || reduction(data_type, op).map(|(data_type, op)| Collective::ReduceScatter(data_type, op));
+    let call = || reducing(Call::new(Kind::ReduceScatter, count_per_rank), data_type, op);
     // SAFETY: the caller's pointers are valid during the call.
-    unsafe { run(comm, collective, count_per_rank, (input, output)) }
+    unsafe { run(comm, call, (input, output)) }
 }
 
 /// Gives every rank all the ranks' inputs, in order. In place, `input` is this rank's block of
@@ -147,9 +150,9 @@ pub unsafe extern "C" fn weftlink_allgather(
     output: *mut c_void,
     bytes_per_rank: usize,
 ) -> weftlink_result {
-    let collective = || Ok(Collective::Allgather);
+    let call = || Ok(Call::new(Kind::Allgather, bytes_per_rank));
     // SAFETY: the caller's pointers are valid during the call.
-    unsafe { run(comm, collective, bytes_per_rank, (input, output)) }
+    unsafe { run(comm, call, (input, output)) }
 }
 
 /// Sends block r of `input` to rank r, and fills block r of `output` from rank r. In place, `input`
@@ -161,9 +164,9 @@ pub unsafe extern "C" fn weftlink_alltoall(
     output: *mut c_void,
     bytes_per_rank: usize,
 ) -> weftlink_result {
-    let collective = || Ok(Collective::Alltoall);
+    let call = || Ok(Call::new(Kind::Alltoall, bytes_per_rank));
     // SAFETY: the caller's pointers are valid during the call.
-    unsafe { run(comm, collective, bytes_per_rank, (input, output)) }
+    unsafe { run(comm, call, (input, output)) }
 }
 
 #[cfg(test)]

@@ -62,9 +62,10 @@ impl From<Error> for Failed {
     fn from(error: Error) -> Self {
         let code = match &error {
             Error::RankOutOfRange { .. } => WEFTLINK_ERROR_RANK,
-            Error::Length(_) | Error::UnsupportedOp(_) | Error::StaleRequest => {
-                WEFTLINK_ERROR_ARGUMENT
-            }
+            Error::Argument(_)
+            | Error::Length(_)
+            | Error::UnsupportedOp(_)
+            | Error::StaleRequest => WEFTLINK_ERROR_ARGUMENT,
             Error::Mismatch(_) => WEFTLINK_ERROR_MISMATCH,
             Error::MessageTooLarge { .. } => WEFTLINK_ERROR_MESSAGE_TOO_LARGE,
             Error::PeerLost { .. } => WEFTLINK_ERROR_PEER_LOST,

@@ -1,8 +1,10 @@
 //! What each collective should give, worked out on one rank.
 
+use std::ops::Range;
+
 use fastrand::Rng;
-use weftlink::{Element, Op, bf16, f16};
-use weftlink_collectives::Collective;
+use weftlink::{Element, Op, Pod, bf16, f16};
+use weftlink_collectives::Kind;
 
 /// An input repeats after this many elements, which keeps the reference quick. It is a prime, so
 /// a block or a segment in the wrong place still shows.
@@ -12,6 +14,8 @@ pub(super) trait Number: Element {
     /// A value for which the order of combining does not matter.
     fn random(random: &mut Rng, op: Op) -> Self;
     fn combine(self, other: Self, op: Op) -> Self;
+    /// The result, from this many ranks' values combined.
+    fn finish(self, op: Op, ranks: usize) -> Self;
 }
 
 macro_rules! integers {
@@ -24,20 +28,33 @@ macro_rules! integers {
                     Op::Product => bits() | 1,
                     Op::BitAnd => bits() | bits() | bits(),
                     Op::BitOr => bits() & bits() & bits(),
+                    Op::LogicalAnd => if bits() % 8 == 0 { 0 } else { bits() },
+                    Op::LogicalOr | Op::LogicalXor => if bits() % 4 == 0 { bits() } else { 0 },
                     _ => bits(),
                 }
             }
 
             fn combine(self, other: Self, op: Op) -> Self {
                 match op {
-                    Op::Sum => self.wrapping_add(other),
+                    Op::Sum | Op::Average => self.wrapping_add(other),
                     Op::Product => self.wrapping_mul(other),
                     Op::Min => self.min(other),
                     Op::Max => self.max(other),
                     Op::BitAnd => self & other,
                     Op::BitOr => self | other,
                     Op::BitXor => self ^ other,
+                    Op::LogicalAnd => (self != 0 && other != 0).into(),
+                    Op::LogicalOr => (self != 0 || other != 0).into(),
+                    Op::LogicalXor => ((self == 0) != (other == 0)).into(),
                     _ => unimplemented!("the reference lacks {op}"),
+                }
+            }
+
+            fn finish(self, op: Op, ranks: usize) -> Self {
+                match op {
+                    Op::Average => self / ranks as Self,
+                    Op::LogicalAnd | Op::LogicalOr | Op::LogicalXor => (self != 0).into(),
+                    _ => self,
                 }
             }
         }
@@ -61,12 +78,16 @@ macro_rules! floats {
 
             fn combine(self, other: Self, op: Op) -> Self {
                 match op {
-                    Op::Sum => self + other,
+                    Op::Sum | Op::Average => self + other,
                     Op::Product => self * other,
                     Op::Min => self.min(other),
                     Op::Max => self.max(other),
                     _ => unimplemented!("the reference lacks {op}"),
                 }
+            }
+
+            fn finish(self, op: Op, ranks: usize) -> Self {
+                if op == Op::Average { self / $from_f32(ranks as f32) } else { self }
             }
         }
     )*};
@@ -74,63 +95,115 @@ macro_rules! floats {
 
 floats!(f16: f16::from_f32, bf16: bf16::from_f32, f32: f32::from, f64: f64::from);
 
-/// The inputs of every rank for one call.
-pub(super) struct Reference<T> {
-    collective: Collective,
-    /// The elements of one block, or of the whole where there are no blocks.
-    count: usize,
-    periods: Vec<Vec<T>>,
+/// What a test knows of an element type and an operation.
+pub(super) struct Arithmetic<'a, T> {
+    pub(super) random: &'a dyn Fn(&mut Rng) -> T,
+    pub(super) combine: &'a dyn Fn(T, T) -> T,
+    pub(super) finish: &'a dyn Fn(T, usize) -> T,
 }
 
-impl<T: Number> Reference<T> {
-    pub(super) fn new(collective: Collective, count: usize, ranks: usize, seed: u64) -> Self {
-        let op = match collective {
-            Collective::Allreduce(_, op) | Collective::ReduceScatter(_, op) => op,
-            _ => Op::Sum,
+/// The inputs of every rank for one call.
+pub(super) struct Reference<T> {
+    kind: Kind,
+    root: usize,
+    /// The elements that each rank gives each other.
+    counts: Vec<Vec<usize>>,
+    periods: Vec<Vec<T>>,
+    seed: u64,
+}
+
+impl<T: Pod> Reference<T> {
+    /// `count` is that of a block, or the most that a varying one has.
+    pub(super) fn new(
+        (kind, root, count): (Kind, usize, usize),
+        ranks: usize,
+        seed: u64,
+        arithmetic: &Arithmetic<'_, T>,
+    ) -> Self {
+        let between = |from: usize, to: usize| {
+            let pair = match kind {
+                Kind::GatherVarying | Kind::AllgatherVarying => (from, 0),
+                Kind::ScatterVarying | Kind::ReduceScatterVarying => (0, to),
+                Kind::AlltoallVarying if Self::is_symmetric(seed) => (from.min(to), from.max(to)),
+                Kind::AlltoallVarying => (from, to),
+                _ => return count,
+            };
+            let mut random = Rng::with_seed(seed ^ (pair.0 << 20 | pair.1) as u64);
+            [0, count.min(1), random.usize(..=count), count][random.usize(..4)]
         };
+        let counts = (0..ranks).map(|from| (0..ranks).map(|to| between(from, to)).collect());
         let (mut random, len) = (Rng::with_seed(seed), (count * ranks).clamp(1, PERIOD));
-        let periods = (0..ranks).map(|_| (0..len).map(|_| T::random(&mut random, op)).collect());
-        Self { collective, count, periods: periods.collect() }
+        let periods =
+            (0..ranks).map(|_| (0..len).map(|_| (arithmetic.random)(&mut random)).collect());
+        Self { kind, root, counts: counts.collect(), periods: periods.collect(), seed }
     }
 
-    pub(super) fn input(&self, rank: usize) -> Vec<T> {
-        let blocks = match self.collective {
-            Collective::ReduceScatter(..) | Collective::Alltoall => self.periods.len(),
-            _ => 1,
-        };
-        self.blocks((0..blocks).map(|block| (&self.periods[rank], block)))
+    /// Whether a varying all-to-all can be in place.
+    pub(super) fn is_symmetric(seed: u64) -> bool {
+        seed.is_multiple_of(2)
     }
 
-    pub(super) fn output(&self, rank: usize) -> Vec<T> {
-        let every_rank = self.periods.iter();
-        match self.collective {
-            Collective::Broadcast { root } => self.input(root),
-            Collective::Allreduce(_, op) => self.blocks([(&self.reduced(op), 0)]),
-            Collective::ReduceScatter(_, op) => self.blocks([(&self.reduced(op), rank)]),
-            Collective::Allgather => self.blocks(every_rank.map(|period| (period, 0))),
-            Collective::Alltoall => self.blocks(every_rank.map(|period| (period, rank))),
-            other => unimplemented!("the reference lacks {other:?}"),
-        }
-    }
-
-    fn reduced(&self, op: Op) -> Vec<T> {
-        let column = |at: usize| self.periods.iter().map(move |period| period[at]);
-        let reduce = |at| column(at).reduce(|left, right| left.combine(right, op)).unwrap();
-        (0..self.periods[0].len()).map(reduce).collect()
-    }
-
-    /// Joins the given block of each given sequence.
-    fn blocks<'a>(&self, blocks: impl IntoIterator<Item = (&'a Vec<T>, usize)>) -> Vec<T> {
-        let mut joined = Vec::new();
-        for (period, block) in blocks {
-            let (mut at, end) = (block * self.count, (block + 1) * self.count);
-            joined.reserve(self.count);
-            while at < end {
-                let rest = &period[at % period.len()..];
-                joined.extend_from_slice(&rest[..rest.len().min(end - at)]);
-                at += rest.len();
+    /// A rank's blocks of input and of output. Varying ones are shuffled, and have gaps.
+    pub(super) fn blocks(&self, rank: usize) -> [Vec<Range<usize>>; 2] {
+        let (ranks, is_varying) = (self.counts.len(), self.kind.is_varying());
+        let blocks: [_; 2] = self.kind.blocks(rank == self.root, 2).into();
+        [0, 1].map(|side| {
+            let count = |other: usize| {
+                if side == 0 { self.counts[rank][other] } else { self.counts[other][rank] }
+            };
+            let mut order = Vec::from_iter(0..[0, 1, ranks][blocks[side]]);
+            if is_varying {
+                Rng::with_seed(self.seed + rank as u64).shuffle(&mut order);
             }
+            let (mut ranges, mut end) = (vec![0..0; order.len()], 0);
+            for other in order {
+                ranges[other] = end..end + count(other);
+                end = ranges[other].end + usize::from(is_varying);
+            }
+            ranges
+        })
+    }
+
+    pub(super) fn fill_input(&self, rank: usize, input: &mut [T]) {
+        for (index, block) in self.blocks(rank)[0].iter().enumerate() {
+            fill(&mut input[block.clone()], &self.periods[rank], index);
         }
-        joined
+    }
+
+    /// Writes the blocks that the call should, and nothing else.
+    pub(super) fn fill_output(
+        &self,
+        rank: usize,
+        output: &mut [T],
+        arithmetic: &Arithmetic<'_, T>,
+    ) {
+        let contributors = match self.kind {
+            Kind::ExclusiveScan if rank == 0 => return,
+            Kind::ExclusiveScan => rank,
+            Kind::Scan => rank + 1,
+            _ => self.periods.len(),
+        };
+        let reduce = |at: usize| {
+            let column = self.periods[..contributors].iter().map(|period| period[at]);
+            (arithmetic.finish)(column.reduce(arithmetic.combine).unwrap(), contributors)
+        };
+        let reduced =
+            Vec::from_iter((0..self.periods[0].len()).filter(|_| self.kind.reduces()).map(reduce));
+        let (input_blocks, output_blocks) = self.kind.blocks(true, 2);
+        for (index, block) in self.blocks(rank)[1].iter().enumerate() {
+            let source = &self.periods[if output_blocks == 2 { index } else { self.root }];
+            let period = if self.kind.reduces() { &reduced } else { source };
+            fill(&mut output[block.clone()], period, if input_blocks == 2 { rank } else { 0 });
+        }
+    }
+}
+
+/// Each block of an input starts at another place in its rank's period.
+fn fill<T: Copy>(mut block: &mut [T], period: &[T], index: usize) {
+    let mut rest = &period[index * 97 % period.len()..];
+    while !block.is_empty() {
+        let len = rest.len().min(block.len());
+        block[..len].copy_from_slice(&rest[..len]);
+        (block, rest) = (&mut block[len..], period);
     }
 }

@@ -1,20 +1,12 @@
 //! The collectives that move data: out of place, on `f32`, as nccl-tests runs them by default.
 
 use weftlink::{Communicator, Op, Result};
+use weftlink_collectives::Kind;
 
 use super::{Started, Workload};
 use crate::bench::data::{Pattern, Terms, count_wrong, fill, poison, reserve};
 
 const ROOT: usize = 0;
-
-#[derive(Clone, Copy)]
-enum Kind {
-    Broadcast,
-    Allreduce,
-    ReduceScatter,
-    Allgather,
-    Alltoall,
-}
 
 struct Collective<'a> {
     kind: Kind,
@@ -24,27 +16,7 @@ struct Collective<'a> {
     output: Vec<f32>,
 }
 
-pub(in crate::bench) fn broadcast(world: &Communicator, max_bytes: usize) -> Started<'_> {
-    start(Kind::Broadcast, world, max_bytes)
-}
-
-pub(in crate::bench) fn allreduce(world: &Communicator, max_bytes: usize) -> Started<'_> {
-    start(Kind::Allreduce, world, max_bytes)
-}
-
-pub(in crate::bench) fn reduce_scatter(world: &Communicator, max_bytes: usize) -> Started<'_> {
-    start(Kind::ReduceScatter, world, max_bytes)
-}
-
-pub(in crate::bench) fn allgather(world: &Communicator, max_bytes: usize) -> Started<'_> {
-    start(Kind::Allgather, world, max_bytes)
-}
-
-pub(in crate::bench) fn alltoall(world: &Communicator, max_bytes: usize) -> Started<'_> {
-    start(Kind::Alltoall, world, max_bytes)
-}
-
-fn start(kind: Kind, world: &Communicator, max_bytes: usize) -> Started<'_> {
+pub(in crate::bench) fn start(kind: Kind, world: &Communicator, max_bytes: usize) -> Started<'_> {
     let (input, output) = (reserve(max_bytes)?, reserve(max_bytes)?);
     Ok(Box::new(Collective { kind, world, pattern: Pattern::default(), input, output }))
 }
@@ -52,19 +24,17 @@ fn start(kind: Kind, world: &Communicator, max_bytes: usize) -> Started<'_> {
 impl Workload for Collective<'_> {
     fn prepare(&mut self, bytes: usize, pattern: Pattern) -> Result<()> {
         let Self { kind, world, input, output, .. } = self;
-        let (rank, whole) = (world.rank(), bytes / size_of::<f32>());
-        let block = whole / world.size();
-        let terms = Terms::new(pattern, world.size());
-        let own = |index| pattern.value(rank, index);
-        poison(output, if matches!(kind, Kind::ReduceScatter) { block } else { whole });
-        match kind {
-            Kind::Broadcast if rank == ROOT => fill(output, whole, own),
-            Kind::Broadcast => {}
-            Kind::Allreduce | Kind::ReduceScatter => {
-                fill(input, whole, |index| terms.term(rank, index));
-            }
-            Kind::Allgather => fill(input, block, own),
-            Kind::Alltoall => fill(input, whole, own),
+        let (rank, ranks) = (world.rank(), world.size());
+        let block = bytes / size_of::<f32>() / kind.blocks_in_size(ranks);
+        let (input_blocks, output_blocks) = kind.blocks(rank == ROOT, ranks);
+        let terms = Terms::new(pattern, ranks);
+        let own = |index| {
+            if kind.reduces() { terms.term(rank, index) } else { pattern.value(rank, index) }
+        };
+        fill(input, block * input_blocks, own);
+        poison(output, block * output_blocks);
+        if *kind == Kind::Broadcast && rank == ROOT {
+            fill(output, block, own);
         }
         self.pattern = pattern;
         Ok(())
@@ -78,6 +48,10 @@ impl Workload for Collective<'_> {
             Kind::ReduceScatter => world.reduce_scatter(input, output, Op::Sum),
             Kind::Allgather => world.allgather(input, output),
             Kind::Alltoall => world.alltoall(input, output),
+            Kind::Reduce => world.reduce(input, output, Op::Sum, ROOT),
+            Kind::Gather => world.gather(input, output, ROOT),
+            Kind::Scatter => world.scatter(input, output, ROOT),
+            _ => world.scan(input, output, Op::Sum),
         })
     }
 
@@ -87,10 +61,12 @@ impl Workload for Collective<'_> {
         let terms = Terms::new(*pattern, world.size());
         Ok(count_wrong(output, |index| match kind {
             Kind::Broadcast => pattern.value(ROOT, index),
-            Kind::Allreduce => terms.sum(index),
+            Kind::Allreduce | Kind::Reduce => terms.sum(index),
             Kind::ReduceScatter => terms.sum(rank * output.len() + index),
-            Kind::Allgather => pattern.value(index / block, index % block),
+            Kind::Allgather | Kind::Gather => pattern.value(index / block, index % block),
             Kind::Alltoall => pattern.value(index / block, rank * block + index % block),
+            Kind::Scatter => pattern.value(ROOT, rank * output.len() + index),
+            _ => (0..=rank).map(|rank| terms.term(rank, index)).sum(),
         }))
     }
 }

@@ -146,6 +146,7 @@ pub(super) struct Loan {
     pub(super) local: Local,
     pin: Option<Pin>,
     pub(super) remote: weftlink_transport::RemoteId,
+    pub(super) mapped: Option<std::ptr::NonNull<u8>>,
 }
 
 impl Loan {
@@ -168,7 +169,7 @@ impl Loan {
             lanes[path.lane].transport.release(remote.id);
             return None;
         };
-        Some(Self { path, local, pin, remote: remote.id })
+        Some(Self { path, local, pin, remote: remote.id, mapped: remote.mapped })
     }
 
     pub(super) fn give_back(self, lanes: &mut [Lane]) {

@@ -11,6 +11,7 @@
 
 mod ask;
 mod loans;
+mod mapped;
 mod read;
 mod supply;
 

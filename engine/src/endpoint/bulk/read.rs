@@ -3,15 +3,17 @@
 use weftlink_transport::{Access, Capabilities, Local, MemoryKind};
 
 use super::loans::Loan;
-use crate::endpoint::op::OpId;
+use crate::endpoint::op::{OpId, Stage};
 use crate::endpoint::pump::{Busy, Pump};
 use crate::wire::{Header, Payload, kind, verdict};
 
 /// The reads of a receive. While they hold it, the fabric may be using its buffer.
 pub(in crate::endpoint) struct Reading {
     pub(super) loan: Loan,
-    posted: usize,
+    pub(super) posted: usize,
     pub(super) failed: bool,
+    /// What is read into, if the message has already been reduced through a mapping.
+    pub(super) probe: Option<Vec<u8>>,
 }
 
 impl Pump<'_> {
@@ -49,15 +51,18 @@ impl Pump<'_> {
     /// Returns false if the message cannot be read, and has to be asked for.
     pub(super) fn read_rest(&mut self, id: OpId) -> Result<bool, Busy> {
         let op = &mut self.ops.table[id];
-        if let Some(grant) = op.extra.as_mut().and_then(|extra| extra.grant.take())
-            && op.combine.is_none()
+        let grant = op.extra.as_mut().and_then(|extra| extra.grant.take());
+        if let Some(grant) = grant.as_ref().filter(|_| op.combine.is_some()) {
+            self.ops.table[id].extra().reading = self.reduce_from_mapping(id, grant);
+        } else if let Some(grant) = grant
             && let Some(path) = self.peer.path_named(grant.link)
         {
             let rest = op.eager..op.len;
             // SAFETY: the op is live.
             let loan =
                 unsafe { Loan::new((self.lanes, path), (op, &rest), &grant.key, Access::READ) };
-            op.extra().reading = loan.map(|loan| Reading { loan, posted: 0, failed: false });
+            op.extra().reading =
+                loan.map(|loan| Reading { loan, posted: 0, failed: false, probe: None });
         }
 
         while let Some(reading) = self.ops.table[id].reading()
@@ -85,7 +90,7 @@ impl Pump<'_> {
             // The last completion fetches again.
             return Ok(true);
         }
-        let Some(Reading { loan, failed, .. }) =
+        let Some(Reading { loan, failed, probe, .. }) =
             op.extra.as_mut().and_then(|extra| extra.reading.take())
         else {
             return Ok(false);
@@ -95,7 +100,9 @@ impl Pump<'_> {
             let done = Header::new(kind::DONE, op.partner, verdict::SUCCESS.into());
             self.tell(done, Payload::new(), Some(id));
             self.ops.succeed(id);
+        } else if probe.is_some() {
+            self.ops.table[id].stage = Stage::Accepted;
         }
-        Ok(!failed)
+        Ok(!failed || probe.is_some())
     }
 }

@@ -1,0 +1,234 @@
+//! Runs a plan on an endpoint, as far as it can go without waiting.
+
+mod background;
+mod mismatch;
+mod poster;
+mod prepared;
+mod scratch;
+mod staging;
+mod widening;
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use weftlink_engine::{Endpoint, Envelope, Error, PeerId, Result, Ticket};
+
+pub(crate) use self::background::Background;
+use self::poster::Poster;
+pub(crate) use self::prepared::{Bound, Plan};
+pub(crate) use self::scratch::Scratch;
+use crate::Call;
+use crate::blocks::Varying;
+use crate::group::Group;
+use crate::plan::{Algorithm, Buffer, Layout, Shape, Span, Steps};
+use crate::reduce::Kernel;
+
+/// A send or a receive of the current round.
+#[derive(Clone, Copy)]
+struct Unfinished {
+    ticket: Ticket,
+    peer: PeerId,
+    /// The length that a receive must get, or `None` for a send.
+    expected: Option<usize>,
+}
+
+/// A rank's memory, by [`Buffer`].
+#[derive(Clone, Copy)]
+struct Memory([*mut [u8]; 3]);
+
+impl Memory {
+    #[inline(always)]
+    fn resolve(&self, span: Span) -> *mut [u8] {
+        let buffer = self.0[span.buffer as usize];
+        assert!(
+            span.offset <= buffer.len() && span.len <= buffer.len() - span.offset,
+            "a plan overran a buffer"
+        );
+        std::ptr::slice_from_raw_parts_mut(buffer.cast::<u8>().wrapping_add(span.offset), span.len)
+    }
+
+    #[inline(always)]
+    fn resolve_to_write(&self, span: Span) -> *mut [u8] {
+        assert!(span.buffer != Buffer::Input, "a plan wrote to the input");
+        self.resolve(span)
+    }
+
+    /// An operand that is as long as `into`.
+    #[inline(always)]
+    fn operand(&self, operand: Span, into: Span) -> *const u8 {
+        self.resolve(Span { len: into.len, ..operand }).cast()
+    }
+
+    /// # Safety
+    /// The buffers are valid, and the step keeps the rules of a plan.
+    #[inline(always)]
+    unsafe fn copy(&self, from: Span, into: Span) {
+        let (source, target) = (self.operand(from, into), self.resolve_to_write(into).cast::<u8>());
+        if source != target {
+            // SAFETY: the caller's promise.
+            unsafe { weftlink_transport::copy::bytes(source, target, into.len) };
+        }
+    }
+}
+
+/// The messages of one collective.
+struct Traffic<'a> {
+    group: &'a Group,
+    /// The tag is the collective's number on its communicator, and the stamp its fingerprint.
+    envelope: Envelope,
+    memory: Memory,
+    kernel: Kernel,
+    element: u8,
+    unfinished: SmallVec<[Unfinished; 16]>,
+    /// Whether this round has stalled and sent notices.
+    has_sent_notices: bool,
+}
+
+/// One collective on one rank.
+pub(crate) struct Execution<'a> {
+    algorithm: &'static dyn Algorithm,
+    shape: Shape<'a>,
+    slice: usize,
+    /// Those of this slice that have not begun.
+    rounds: Range<usize>,
+    traffic: Traffic<'a>,
+}
+
+impl<'a> Execution<'a> {
+    /// `scratch` has at least the plan's bytes.
+    #[inline(always)]
+    pub(crate) fn new(
+        group: &'a Group,
+        (plan, bound): (&Plan, &Bound),
+        varying: Option<&'a Varying>,
+        number: u64,
+        scratch: *mut [u8],
+    ) -> Self {
+        Self {
+            algorithm: plan.algorithm,
+            shape: Shape {
+                root: bound.call.root,
+                in_place: bound.in_place,
+                layout: varying.map_or(Layout::Even, Layout::Varying),
+                ..Shape::first(&group.chooser.hosts, group.rank, bound.whole, plan.cut)
+            },
+            slice: plan.cut.slice,
+            rounds: 0..plan.rounds,
+            traffic: Traffic {
+                group,
+                envelope: Envelope { context: group.context, tag: number, stamp: plan.stamp },
+                memory: Memory([bound.input.cast_mut(), bound.output, scratch]),
+                kernel: plan.kernel,
+                element: plan.cut.element as u8,
+                unfinished: SmallVec::new(),
+                has_sent_notices: false,
+            },
+        }
+    }
+
+    /// Returns whether the collective has finished.
+    ///
+    /// # Safety
+    /// The buffers stay valid until it has, or until every unfinished ticket has been cancelled.
+    #[inline(always)]
+    pub(crate) unsafe fn advance(&mut self, endpoint: &mut Endpoint) -> Result<bool> {
+        while self.traffic.reap(endpoint)? {
+            let Some(round) = self.next_round() else {
+                return self.traffic.check_left_overs(endpoint).map(|()| true);
+            };
+            let mut poster = Poster { traffic: &mut self.traffic, endpoint, error: None };
+            self.algorithm.round(&self.shape, round, &mut poster);
+            poster.finish()?;
+        }
+        Ok(false)
+    }
+
+    #[inline(always)]
+    fn next_round(&mut self) -> Option<usize> {
+        self.traffic.has_sent_notices = false;
+        loop {
+            if let Some(round) = self.rounds.next() {
+                return Some(round);
+            } else if !self.shape.next_slice(self.slice) {
+                return None;
+            }
+            self.rounds = 0..self.algorithm.rounds(&self.shape);
+        }
+    }
+
+    fn name_steps(&self, round: usize, steps: &mut dyn Steps) {
+        self.algorithm.round(&self.shape, round, steps);
+    }
+
+    /// Looks for a reason why nothing has happened for so long.
+    #[cold]
+    pub(crate) fn check_stall(&mut self, endpoint: &mut Endpoint) -> Result<()> {
+        self.traffic.send_notices(endpoint);
+        self.traffic.find_mismatch(endpoint, usize::MAX).map_or(Ok(()), Err)
+    }
+
+    /// Who has not done their part, in words.
+    #[cold]
+    pub(crate) fn describe_wait(&self, endpoint: &Endpoint) -> String {
+        let peers = self.traffic.awaited_peers();
+        let names: Vec<_> = peers.into_iter().map(|peer| endpoint.name(peer).to_string()).collect();
+        format!("{} in {}", names.join(" and "), self.describe())
+    }
+
+    fn describe(&self) -> String {
+        describe(Some(self.traffic.envelope.stamp))
+    }
+
+    /// Fails this collective and all later ones, here and at the ranks that may be waiting for it.
+    #[cold]
+    pub(crate) fn abort(&self, endpoint: &mut Endpoint, error: &Error) {
+        let Envelope { context, tag, .. } = self.traffic.envelope;
+        endpoint.abort_context(context, tag, error.clone());
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_unfinished(&self) -> bool {
+        !self.traffic.unfinished.is_empty()
+    }
+
+    /// The operations that have to be cancelled before the buffers go back to their owners.
+    pub(crate) fn take_unfinished(&mut self) -> Vec<Ticket> {
+        self.traffic.unfinished.drain(..).map(|step| step.ticket).collect()
+    }
+}
+
+/// The call that has this fingerprint, in words.
+fn describe(stamp: Option<u64>) -> String {
+    let call = stamp.and_then(Call::from_fingerprint);
+    call.map_or("something else".to_owned(), |call| call.to_string())
+}
+
+impl Traffic<'_> {
+    /// Takes the outcomes of the round's messages, and returns whether it has ended.
+    #[inline(always)]
+    fn reap(&mut self, endpoint: &mut Endpoint) -> Result<bool> {
+        let mut index = 0;
+        while let Some(&Unfinished { ticket, peer, expected }) = self.unfinished.get(index) {
+            let Some(outcome) = endpoint.take(ticket) else {
+                index += 1;
+                continue;
+            };
+            self.unfinished.swap_remove(index);
+            match outcome {
+                Ok(got)
+                    if expected
+                        .is_none_or(|len| got.len == len && got.stamp == self.envelope.stamp) => {}
+                Ok(got) => return Err(self.mismatch(endpoint, got)),
+                Err(error) => return Err(self.explain(endpoint, peer, error)),
+            }
+        }
+        Ok(index == 0)
+    }
+
+    fn awaited_peers(&self) -> SmallVec<[PeerId; 16]> {
+        let mut peers: SmallVec<_> = self.unfinished.iter().map(|step| step.peer).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        peers
+    }
+}

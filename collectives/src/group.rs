@@ -1,0 +1,119 @@
+//! What the collectives of one communicator share.
+
+use std::cell::UnsafeCell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use weftlink_engine::{Endpoint, PeerId, Result};
+
+use crate::Chooser;
+use crate::executor::{Bound, Plan, Scratch};
+
+/// How many of the last calls' fingerprints are kept, to say what a left-over message missed.
+const REMEMBERED: usize = 16;
+const CACHED_PLANS: usize = 16;
+const POOLED_SCRATCH: usize = 4;
+
+pub(crate) struct Group {
+    pub(crate) rank: usize,
+    pub(crate) peers: Box<[PeerId]>,
+    /// Keeps the collectives' messages apart from all others.
+    pub(crate) context: u32,
+    pub(crate) chooser: Arc<Chooser>,
+    ledger: UnsafeCell<Ledger>,
+}
+
+// SAFETY: the cell is touched only under the endpoint's lock.
+unsafe impl Sync for Group {}
+
+impl Group {
+    pub(crate) fn new(rank: usize, peers: &[PeerId], context: u32, chooser: Arc<Chooser>) -> Self {
+        Self { rank, peers: peers.into(), context, chooser, ledger: UnsafeCell::default() }
+    }
+
+    /// The borrow of the group's own endpoint stands for its lock.
+    #[inline(always)]
+    pub(crate) fn ledger<'a>(&'a self, _: &'a Endpoint) -> &'a Ledger {
+        // SAFETY: this crate passes no other endpoint.
+        unsafe { &*self.ledger.get() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn ledger_mut<'a>(&'a self, _: &'a mut Endpoint) -> &'a mut Ledger {
+        // SAFETY: as in `ledger`, and the borrow is exclusive.
+        unsafe { &mut *self.ledger.get() }
+    }
+}
+
+/// What a communicator keeps from one collective to the next.
+#[derive(Default)]
+pub(crate) struct Ledger {
+    calls_made: u64,
+    stamps: [u64; REMEMBERED],
+    /// The number of the blocking call that is under way.
+    pub(crate) blocking: Option<u64>,
+    /// The numbers of the other calls that have not ended, in order.
+    unfinished: VecDeque<u64>,
+    /// With the count and the root, of which a fingerprint has only the low bits.
+    plans: [Option<(usize, usize, Plan)>; CACHED_PLANS],
+    /// As large as any call has needed, so that a warm one allocates nothing.
+    scratch: Vec<Scratch>,
+}
+
+impl Ledger {
+    /// The plan of a call whose blocks do not vary, and which has no operation of the user's.
+    #[inline(always)]
+    pub(crate) fn plan(&mut self, group: &Group, bound: &Bound) -> Result<&Plan> {
+        let (call, stamp) = (bound.call, bound.call.fingerprint());
+        let place = stamp.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHED_PLANS.ilog2());
+        let cached = &mut self.plans[place as usize];
+        let is_hit = |it: &(_, _, Plan)| (it.2.stamp, it.0, it.1) == (stamp, call.count, call.root);
+        if !cached.as_ref().is_some_and(is_hit) {
+            *cached = Some((call.count, call.root, Plan::new(group, bound)?));
+        }
+        Ok(&cached.as_ref().expect("it has just been filled").2)
+    }
+
+    /// Gives a call its number.
+    #[inline(always)]
+    pub(crate) fn count(&mut self, stamp: u64) -> u64 {
+        self.stamps[self.calls_made as usize % REMEMBERED] = stamp;
+        self.calls_made += 1;
+        self.calls_made - 1
+    }
+
+    /// Gives its number to a call that does not block.
+    pub(crate) fn enter(&mut self, stamp: u64) -> u64 {
+        let number = self.count(stamp);
+        self.unfinished.push_back(number);
+        number
+    }
+
+    pub(crate) fn leave(&mut self, number: u64) {
+        if let Ok(index) = self.unfinished.binary_search(&number) {
+            self.unfinished.remove(index);
+        }
+    }
+
+    /// For a call that has been made.
+    pub(crate) fn has_ended(&self, number: u64) -> bool {
+        self.blocking != Some(number) && self.unfinished.binary_search(&number).is_err()
+    }
+
+    pub(crate) fn stamp_of(&self, number: u64) -> Option<u64> {
+        let age = self.calls_made.checked_sub(number)?;
+        (1..=REMEMBERED as u64).contains(&age).then(|| self.stamps[number as usize % REMEMBERED])
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_scratch(&mut self) -> Scratch {
+        self.scratch.pop().unwrap_or_default()
+    }
+
+    #[inline(always)]
+    pub(crate) fn return_scratch(&mut self, scratch: Scratch) {
+        if self.scratch.len() < POOLED_SCRATCH {
+            self.scratch.push(scratch);
+        }
+    }
+}
