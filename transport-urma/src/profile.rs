@@ -13,8 +13,10 @@ use crate::wire::{MIN_MESSAGE_BYTES, Mode, Path, Scheme};
 const CTP_MESSAGE_BYTES: u64 = 4 << 10;
 /// RTP takes 64 KiB, but every receive buffer would have to be as long.
 const RTP_MESSAGE_BYTES: u64 = 8 << 10;
-/// With its header, this fills the four blocks that a request may have on udma.
-const MAX_INLINE: u32 = 208;
+/// Numbers of SGEs, and the inline bytes that fit a request of that size on udma. In v25.12.0 the
+/// first alone sizes the send queue, which longer inline sends would overflow.
+const LONG_REQUESTS: (u8, u32) = (9, 208);
+const SHORT_REQUESTS: (u8, u32) = (1, 80);
 const MAX_COMPLETIONS: u32 = 32 << 10;
 const MIN_COMPLETIONS: u32 = 64;
 
@@ -30,6 +32,7 @@ pub(crate) struct Profile {
     pub(crate) completion_depth: usize,
     pub(crate) receive_depth: usize,
     pub(crate) max_send_depth: usize,
+    pub(crate) max_sge: u8,
     pub(crate) max_inline: u32,
     pub(crate) max_transfer: usize,
     pub(crate) has_atomics: bool,
@@ -74,6 +77,8 @@ impl Profile {
         }
         let or_message = |limit: u32| if limit == 0 { cap.max_msg_size } else { limit.into() };
         let max_transfer = or_message(cap.max_read_size).min(or_message(cap.max_write_size));
+        let takes_long = cap.max_jfs_sge >= LONG_REQUESTS.0.into();
+        let (max_sge, max_inline) = if takes_long { LONG_REQUESTS } else { SHORT_REQUESTS };
         Ok(Self {
             device: name.clone(),
             eid_index,
@@ -84,7 +89,8 @@ impl Profile {
             completion_depth: completion_depth as usize,
             receive_depth: power_of_two(cap.max_jfr_depth.min(completion_depth / 2)) as usize,
             max_send_depth: cap.max_jfs_depth as usize,
-            max_inline: cap.max_jfs_inline_len.min(MAX_INLINE),
+            max_sge,
+            max_inline: cap.max_jfs_inline_len.min(max_inline),
             max_transfer: max_transfer.min(1 << 30) as usize,
             has_atomics: cap.atomic_feat & abi::ATOMIC_CAS_AND_FADD == abi::ATOMIC_CAS_AND_FADD,
         })

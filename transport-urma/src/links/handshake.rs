@@ -25,6 +25,11 @@ impl Links {
         if self.is_broken {
             let (library, name) = (self.context().library, self.context().profile.device.clone());
             self.reap();
+            if self.address.scheme.is_bonding() && self.context().is_gone() {
+                // Its provider would list devices again, and free members that are still in use.
+                let cause = format_args!("{name} has been reset or removed; start again");
+                return Err(Error::new(ErrorKind::Unavailable, cause));
+            }
             let device = Device::open(library, &name, &self.config)?;
             if device.context().profile.scheme != self.address.scheme {
                 let cause = format_args!("{name} has come back with other limits; start again");

@@ -57,6 +57,8 @@ impl Context {
         let (creator, is_gone) = (std::process::id(), AtomicBool::new(false));
         let context = Self { pointer, library, profile, creator, is_gone };
         if context.profile.scheme.is_multi_path() && library.release != Release::V25 {
+            // The provider lists devices itself.
+            let _listing = library.lock_devices();
             context
                 .bond_whole_dies()
                 .map_err(|cause| Error::system("set the bonding mode", cause))?;

@@ -68,7 +68,7 @@ impl Jetty {
                 flag: multi_path | profile.unless_bonding(abi::JFS_LOCK_FREE),
                 trans_mode: profile.scheme.mode() as u32,
                 priority: profile.priority,
-                max_sge: 1,
+                max_sge: profile.max_sge,
                 max_rsge: 1,
                 max_inline_data: profile.max_inline,
                 rnr_retry: abi::TYPICAL_RNR_RETRY,

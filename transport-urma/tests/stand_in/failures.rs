@@ -8,7 +8,7 @@ use weftlink_transport::{Backend, ErrorKind, LinkId};
 use weftlink_transport_urma::Urma;
 
 use crate::build::RELEASES;
-use crate::host::{self, BONDING, NEWEST, RM};
+use crate::host::{self, BONDING, NEWEST, RC, RM};
 use crate::node::{Node, assert_says, own_name, until};
 
 /// A transport in another process, which ends when this one does.
@@ -198,6 +198,18 @@ fn a_device_that_is_plugged_in_again_serves_once_the_old_one_is_let_go() {
         assert_says(&node.await_close(link), &["udma0 has failed"]);
         drop((node, other));
         Node::open().link_to(&mut Node::open());
+    });
+}
+
+#[test]
+fn a_bonding_device_is_not_opened_again_after_a_reset() {
+    host::run(NEWEST, &[BONDING, RC], || {
+        let (mut node, mut other) = (Node::open(), Node::open());
+        let (link, _) = node.link_to(&mut other);
+        host::inject("fatal bonding_dev_0");
+        node.await_close(link);
+        let error = node.transport.connect(other.transport.address()).unwrap_err();
+        assert_says(&error, &["bonding_dev_0 has been reset or removed"]);
     });
 }
 
