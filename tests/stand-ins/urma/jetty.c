@@ -217,6 +217,9 @@ int urma_bind_jetty(struct jetty *jetty, struct target *target) {
     if (send->mode != MODE_RC || target->head.mode != MODE_RC || send->order != target->head.flag.order) return EPERM;
     if (jetty->head.bound) return jetty->head.bound == target ? 0 : EEXIST;
     if (target->bound) return EINVAL;
+    if (RELEASE == RELEASE_v25_12_0 && context->head.device->bonding && !send->multi_path &&
+        jetty->head.cfg.jfr->posted_to_directly)
+        broken("in this release, a bonded jetty on one path never gets the buffers of urma_post_jfr_wr");
     if (set_up_fails(target)) return errno = EIO, FAIL;
     jetty->head.bound = target;
     target->bound = true;

@@ -76,6 +76,7 @@ struct jfr {
     struct jfr *next;
     unsigned users, unacknowledged_async;
     struct inbox *inbox;
+    bool posted_to_directly;
     uint64_t collected;
     uint32_t unpolled, spare_count;
     uint32_t spare[MAX_JFR_DEPTH];
@@ -110,6 +111,7 @@ struct request {
     uint32_t token_id, token;
     uint64_t deadline; // In microseconds. Set by the first attempt that gets nowhere.
     bool deadline_is_rnr;
+    uint64_t first_block; // Counted over all the jetty's requests.
     uint32_t span_count;
     struct span spans[MAX_SEND_SGE];
     uint8_t inline_bytes[MAX_INLINE];
@@ -127,6 +129,7 @@ struct jetty {
     struct door *door;
     // Counts of requests: freed <= reported <= posted.
     uint64_t freed, reported, posted;
+    uint64_t blocks_posted;
     struct request *requests;
 };
 

@@ -115,6 +115,24 @@ static int describe(struct jetty *jetty, struct request *request, const struct s
     }
 }
 
+// udma's send queue is a ring of blocks, and a request takes from one to four.
+static uint32_t blocks(uint32_t bytes) { return smaller((bytes + 63) / 64, 4); }
+
+static uint32_t blocks_of(const struct request *request) {
+    if (request->opcode == OP_CAS || request->opcode == OP_FADD) return 2;
+    uint32_t header = request->opcode == OP_WRITE_IMM ? 64 : 48;
+    return blocks(header + (request->flag.is_inline ? request->length : 16 * request->span_count));
+}
+
+// v25.12.0 leaves inline data out when it sizes the ring, which can therefore fill early.
+static bool ring_has_room(struct jetty *jetty, const struct request *request) {
+    if (RELEASE > RELEASE_v25_12_0) return true;
+    const struct jfs_cfg *send = &jetty->head.cfg.send;
+    uint64_t ring = 64, used = request->first_block - request_at(jetty, jetty->freed)->first_block;
+    while (ring < send->depth * blocks(80 + 16 * send->max_sge)) ring *= 2;
+    return used + blocks_of(request) <= ring;
+}
+
 static int post_one(struct jetty *jetty, const struct send_wr *wr) {
     struct context *context = jetty->head.context;
     struct device *device = context->head.device;
@@ -131,6 +149,9 @@ static int post_one(struct jetty *jetty, const struct send_wr *wr) {
     request->target = choose_target(jetty, wr);
     int status = describe(jetty, request, wr);
     if (status) return status;
+    request->first_block = jetty->blocks_posted;
+    if (!ring_has_room(jetty, request)) return full;
+    jetty->blocks_posted += blocks_of(request);
     jetty->posted++;
     request->target->unfinished++;
     context->unfinished++;

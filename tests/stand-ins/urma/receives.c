@@ -98,7 +98,9 @@ static int post(struct jfr *jfr, struct receive_wr *wr, struct receive_wr **refu
 }
 
 int urma_post_jfr_wr(struct jfr *jfr, struct receive_wr *wr, struct receive_wr **refused) {
-    return post(jfr, wr, refused);
+    int status = post(jfr, wr, refused);
+    if (!status) jfr->posted_to_directly = true;
+    return status;
 }
 
 int urma_post_jetty_recv_wr(struct jetty *jetty, struct receive_wr *wr, struct receive_wr **refused) {
