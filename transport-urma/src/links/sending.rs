@@ -22,8 +22,11 @@ pub(super) struct Frame {
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
     Frame(Frame),
-    /// The whole pages of the transfer with this number.
-    Transfer(u32),
+    /// The whole pages of the transfer with this number. With an immediate value, it is a frame too.
+    Transfer {
+        number: u32,
+        is_frame: bool,
+    },
 }
 
 pub(super) struct Request {
@@ -158,7 +161,7 @@ impl Links {
         }
         match purpose {
             Purpose::Frame(frame) => self.device.free_send_slots.push(frame.slot),
-            Purpose::Transfer(number) => self.on_pages_done(id, number, status),
+            Purpose::Transfer { number, .. } => self.on_pages_done(id, number, status),
         }
         let link = self.link(id);
         link.under_way -= 1;
@@ -178,6 +181,12 @@ impl Links {
         purpose: Purpose,
         status: u32,
     ) -> bool {
+        if let (abi::CR_REM_ACCESS_ABORT_ERR, Purpose::Transfer { is_frame: false, .. }) =
+            (status, purpose)
+        {
+            // A revoked key is no fault of the link, and leaves no gap in its frames.
+            return false;
+        }
         if self.jetties.table[jetty].role == Role::Shared {
             // Whether or not the device goes on, what follows a dead peer's frames would have to
             // wait for each of them to time out.

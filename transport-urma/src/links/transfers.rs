@@ -167,8 +167,10 @@ impl Links {
                 _ => Work::Write { remote, immediate },
             };
             let local = self.regions.local_part(self.device.context(), &local, part)?;
+            let purpose =
+                Purpose::Transfer { number: transfer.number, is_frame: immediate.is_some() };
             // SAFETY: the caller's promise, for the post ends only after the request has.
-            if !unsafe { self.post(id, jetty, local, work, Purpose::Transfer(transfer.number)) } {
+            if !unsafe { self.post(id, jetty, local, work, purpose) } {
                 return self.busy_unless_ended(id);
             }
             let link = self.link(id);

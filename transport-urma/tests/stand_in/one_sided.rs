@@ -188,7 +188,9 @@ fn random_transfers_across_pages_and_edges_match_a_model() {
 #[test]
 fn a_wrong_token_or_offset_is_an_error_that_names_the_peer() {
     host::run_everywhere(|| {
-        for step in [Step::Read, Step::Write(Some(1)), Step::Atomic(Atomic::FetchAdd(1))] {
+        for step in
+            [Step::Read, Step::Write(None), Step::Write(Some(1)), Step::Atomic(Atomic::FetchAdd(1))]
+        {
             let mut pair = Pair::new(0..LEN);
             let (before, remote) = (pair.memory.bytes(), pair.import(|key| key[TOKEN] ^= 1));
             for (range, cause) in [(LEN..LEN + 8, "out of the bounds"), (0..8, "token is wrong")] {
@@ -196,10 +198,14 @@ fn a_wrong_token_or_offset_is_an_error_that_names_the_peer() {
                 assert_eq!(error.kind(), ErrorKind::Access);
                 assert_says(&error, &[&own_name(), cause]);
             }
-            assert_says(&pair.origin.await_close(pair.ends.0), &[&own_name(), "refused an access"]);
-            pair.target.await_close(pair.ends.1);
+            if let Step::Write(Some(_)) = step {
+                let cause = pair.origin.await_close(pair.ends.0);
+                assert_says(&cause, &[&own_name(), "refused an access"]);
+                pair.target.await_close(pair.ends.1);
+                pair.ends = pair.origin.link_to(&mut pair.target);
+            }
+            pair.origin.stream(pair.ends.0, &mut pair.target, 10);
             assert!(pair.memory.bytes() == before && pair.target.notified.is_empty());
-            pair.origin.link_to(&mut pair.target);
         }
     });
 }
