@@ -14,6 +14,7 @@ use weftlink_engine::{
 use weftlink_transport::{Backend, Options};
 
 use crate::buffer::{Buffer, noise};
+use crate::common::named_backend;
 use crate::fabric::{Fabric, options};
 
 pub(crate) const SECRET: &str = "the secret of these tests";
@@ -46,7 +47,10 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn new(fabric: Fabric, secret: &str) -> Self {
-        Self::on(fabric.backend(), &options(), fabric.pulls, secret)
+        // The caller's settings may name devices that another backend lacks.
+        let is_tested = named_backend() == Some(fabric.name);
+        let options = if is_tested { options() } else { Options::default() };
+        Self::on(fabric.backend(), &options, fabric.pulls, secret)
     }
 
     pub(crate) fn on(

@@ -4,24 +4,28 @@ use std::time::{Duration, Instant};
 
 use weftlink::{Any, Communicator, Error, Op, Result};
 
+use crate::common::scale;
 use crate::harness::{
     Fabric, Guarded, Job, Memory, assert_same, is_long_run, make_progress, noise,
     set_receiver_pulls, side_channel,
 };
 
-/// It bounds start-up too, so it has to be generous on a busy machine.
-const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// More than any fabric buffers.
 const LONG: usize = 24 << 20;
 
 type Call<'a> = Box<dyn Fn() -> Result<()> + Sync + 'a>;
+
+/// It bounds start-up too, so it has to be generous on a busy machine, and more so on a slow one.
+fn short_timeout() -> Duration {
+    Duration::from_secs(if scale() > 1 { 5 } else { 2 })
+}
 
 fn with_impatient_rank_0(body: impl Fn(Communicator, Fabric)) {
     let fabrics = if is_long_run() { Fabric::sample() } else { vec![Fabric::Shm, Fabric::Tcp] };
     for fabric in fabrics {
         Job::new(2, fabric).run_unstarted(|rank, builder| {
             side_channel::meet("started", rank, 2);
-            let builder = if rank == 0 { builder.timeout(SHORT_TIMEOUT) } else { builder };
+            let builder = if rank == 0 { builder.timeout(short_timeout()) } else { builder };
             body(builder.init().unwrap(), fabric);
         });
     }
@@ -64,8 +68,12 @@ fn every_blocking_call_ends_at_the_timeout_and_names_the_rank() {
             for (named, call) in &calls {
                 threads.spawn(move || {
                     let started = Instant::now();
-                    assert_fails!(call(), Error::Timeout { after: SHORT_TIMEOUT, .. }, *named);
-                    assert!(started.elapsed() >= SHORT_TIMEOUT);
+                    let result = call();
+                    if let Err(Error::Timeout { after, .. }) = result {
+                        assert_eq!(after, short_timeout());
+                    }
+                    assert_fails!(result, Error::Timeout { .. }, *named);
+                    assert!(started.elapsed() >= short_timeout());
                 });
             }
         });

@@ -2,16 +2,21 @@
 
 use std::collections::HashSet;
 
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+use weftlink_transport::conformance::{Alone, Outcome, run_matching};
 use weftlink_transport::{Access, Capabilities, ErrorKind, Key, Memory, MemoryKind, RegionId};
 
 use super::driver::{BINDS_TO_REFUSE, COUNTS, Counts, open_watched_with};
 use super::links::fill;
 use super::memory::{register, write};
-use super::{Side, link, open};
+use super::{Side, link, open, options};
+use crate::Verbs;
 use crate::wire::RegionKey;
 
+const WITH_WINDOWS: &[(&str, &str)] = &[("WEFTLINK_VERBS_MEMORY_WINDOWS", "1")];
+
 fn origin_and_target() -> (Side, Side) {
-    let target = open_watched_with(&[("WEFTLINK_VERBS_MEMORY_WINDOWS", "1")]);
+    let target = open_watched_with(WITH_WINDOWS);
     assert!(target.attributes().capabilities.contains(Capabilities::NEST));
     link(open(), target)
 }
@@ -25,6 +30,18 @@ fn expose(side: &mut Side, pinned: RegionId, part: *mut [u8], access: Access) ->
     // SAFETY: every test declares its buffers before its transports.
     let region = unsafe { side.transport.register_within(pinned, &memory, access) }.unwrap();
     (region, side.transport.export(region, side.link).unwrap())
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn parts_conform() {
+    // Soft-RoCE ends a window safely only if no other CPU is using it.
+    let mut only = CpuSet::new();
+    only.set(sched_getcpu());
+    sched_setaffinity(None, &only).unwrap();
+    let options = options(&[WITH_WINDOWS[0], ("WEFTLINK_TIMEOUT", "60s")]);
+    let report = run_matching("pinned memory", &Verbs, &options, &mut Alone, &mut |_| {}).unwrap();
+    assert!(report.cases.iter().all(|case| case.outcome == Outcome::Passed), "{report}");
 }
 
 #[test]
