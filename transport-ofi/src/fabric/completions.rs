@@ -11,6 +11,8 @@ use super::sys::{self, TRY_AGAIN, call};
 use super::{Fabric, Slot, Use};
 
 const BATCH: usize = 16;
+const IDLE_LOOKS: usize = 32;
+const MAX_DISCARDED: usize = 1 << 20;
 
 /// What a look at the queue found.
 pub(crate) enum Found {
@@ -108,6 +110,19 @@ impl<Note> Fabric<Note> {
             Completion::Written(data)
         } else {
             Completion::Other
+        }
+    }
+
+    /// Reads the queue until it stays empty. The provider's own messages do not show in it.
+    pub(super) fn discard_completions(&mut self) {
+        let mut idle_looks = 0;
+        for _ in 0..MAX_DISCARDED {
+            match self.look() {
+                Found::Nothing if idle_looks == IDLE_LOOKS => break,
+                Found::Nothing => idle_looks += 1,
+                Found::Frame(..) => idle_looks = 0,
+                Found::Completion => drop(self.take_completion()),
+            }
         }
     }
 

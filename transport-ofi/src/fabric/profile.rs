@@ -77,6 +77,9 @@ pub(crate) struct Profile {
     /// Whether a read or write may never complete once its peer has gone. Such a provider is not
     /// given a user's buffer.
     pub(crate) loses_transfers: bool,
+    /// When `ofi_rxm` closes a connection that has its own receives, it frees it, and then posts a
+    /// receive to it for each message that it had not yet seen.
+    pub(super) must_drain_to_close: bool,
     pub(crate) needs_local_region: bool,
     /// Whether remote completion data has room for both a link and a value.
     pub(crate) has_wide_notifications: bool,
@@ -147,6 +150,7 @@ impl Profile {
             // This keeps a frame with eight bytes of payload within one cache line of the queue.
             has_label_apart: is_host_only && has_wide_data,
             loses_transfers,
+            must_drain_to_close: family == Family::Hardware && provider.ends_with("ofi_rxm"),
             one_sided,
             pulls,
             pulls_from_siblings: offer.library.version() == "1.17",
