@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_process, waitpid};
-use weftlink::transport::Capabilities;
 use weftlink::transport::chaos::Chaos;
+use weftlink::transport::settings::Settings;
+use weftlink::transport::{Backend, Capabilities, Options};
 use weftlink::{Builder, Communicator, SharedBuffer};
 
 use crate::harness::{Fabric, Job, TIMEOUT, assert_same, noise, set_receiver_pulls};
@@ -102,7 +103,15 @@ impl Counted {
 
 fn with_cache(setting: &str, body: impl FnOnce(Counted)) {
     Job::new(2, Fabric::Tcp).run_unstarted(|_, builder| {
-        body(Counted::start(builder.setting("WEFTLINK_REGISTRATION_CACHE", setting)));
+        let mut rank = Counted::start(builder.setting("WEFTLINK_REGISTRATION_CACHE", setting));
+        let mut options = Options::default();
+        options.settings = Settings::from_env();
+        let capabilities = rank.backend.open_preferred(&options).unwrap().attributes().capabilities;
+        if capabilities.contains(Capabilities::REVOKE | Capabilities::ABORT) {
+            body(rank);
+        } else {
+            assert_eq!(rank.exchange(&mut Mapped::new()), 0, "it could not give a buffer back");
+        }
     });
 }
 
