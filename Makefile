@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where the comparison installs the library, as a user would.
 STAGE := $(TARGET_DIR)/stage
 
-.PHONY: help demo install header test test-long lint test-rust test-loom test-install test-example test-aarch64 test-mpi test-rails test-ofi test-verbs compare
+.PHONY: help demo install events header test test-long lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-rails test-ofi test-verbs compare
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -19,10 +19,13 @@ demo: ## run an allreduce on four processes
 install: ## install the command, the C library, its header and weftlink.pc under PREFIX
 	CARGO="$(CARGO)" scripts/install "$(PREFIX)" "$(TARGET_DIR)" "$(VERSION)"
 
+events: ## generate docs/events.md again
+	UPDATE_EVENTS=1 $(CARGO) test --locked -p weftlink-tracing --test catalogue
+
 header: ## generate ffi/c/include/weftlink.h again
 	UPDATE_HEADER=1 $(CARGO) test --locked -p weftlink-c --test header
 
-test: lint test-rust test-loom test-install test-example test-aarch64 test-mpi test-rails test-ofi test-verbs ## the lints, and a sample of every kind of test
+test: lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-rails test-ofi test-verbs ## the lints, and a sample of every kind of test
 
 test-long: export WEFTLINK_TEST_LONG = 1
 test-long: export LOOM_MAX_PREEMPTIONS = 4
@@ -41,6 +44,9 @@ test-loom: ## check the rings, the wake-ups and the lock under every interleavin
 
 test-install: ## install, and run a C program that was built with pkg-config alone
 	scripts/test-install
+
+test-tracing: ## record real jobs with LTTng and NVTX, and report on them
+	scripts/test-tracing
 
 # With clippy as its compiler, one build serves for both.
 test-example: export CARGO_TARGET_DIR = $(TARGET_DIR)

@@ -68,6 +68,8 @@
 //! | `verbs` | InfiniBand and RoCE. Building it needs the libibverbs headers and libclang |
 //! | `urma` | UnifiedBus, through UMDK's `liburma`. Building it needs nothing more |
 //! | `ofi` | libfabric. Building it needs its headers and libclang |
+//! | `lttng` | Trace events for LTTng. Building it needs the development files of lttng-ust |
+//! | `nvtx` | Ranges and marks for NVTX tools. Building it needs libclang, and no CUDA |
 //! | `conformance` | `transport::conformance` and `transport::chaos`, for authors of backends |
 
 mod agreement;
@@ -87,10 +89,11 @@ pub use weftlink_collectives::{
     Operation, OwnedBuffers, Persistent, ScopedCollective, Tuning, UserOp,
 };
 pub use weftlink_engine::{
-    Any, Completion, Error, OwnedBuffer, PeerName, Request, Result, Scope, ScopedReceive,
-    ScopedRequest, Source, Status, Tag, Window,
+    Any, Completion, Counters, Error, OwnedBuffer, PeerName, RailCounters, Request, Result, Scope,
+    ScopedReceive, ScopedRequest, Source, Status, Tag, Window,
 };
 pub use weftlink_memory::SharedBuffer;
+pub use weftlink_tracing::set_trace_label;
 /// What a backend implements.
 #[doc(inline)]
 pub use weftlink_transport as transport;

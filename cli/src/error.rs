@@ -16,6 +16,8 @@ pub(crate) enum Error {
     Transport(#[from] weftlink::transport::Error),
     #[error(transparent)]
     Setting(#[from] SettingError),
+    #[error(transparent)]
+    Trace(#[from] crate::trace::Error),
     #[error("backend {name} is unavailable: {}", crate::backends::why_left_out(name))]
     LeftOut { name: &'static str },
     #[error("-n is {asked}, but the launcher started {started} ranks; leave -n out")]

@@ -10,6 +10,7 @@ mod launch;
 mod output;
 mod plan;
 mod run;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -36,6 +37,8 @@ enum Command {
     Plan(plan::Plan),
     /// List the backends and their devices, and why any is unavailable
     Info,
+    /// Record a command's trace events with LTTng, or report on a trace
+    Trace(trace::Trace),
 }
 
 fn main() -> ExitCode {
@@ -54,5 +57,6 @@ fn execute(command: Command) -> error::Result<ExitCode> {
         Command::Check(check) => check.execute(),
         Command::Plan(plan) => plan.execute(),
         Command::Info => info::execute(),
+        Command::Trace(trace) => trace.execute(),
     }
 }

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use weftlink_bootstrap::Secret;
 use weftlink_memory::PinningLimits;
+use weftlink_transport::settings::parse_switch;
 use weftlink_transport::{
     Backend, Device, ErrorKind, Options, check_listed_devices, choose_devices,
 };
@@ -90,6 +91,11 @@ impl Domain {
             devices.extend(others.flat_map(|backend| backend.devices(options).unwrap_or_default()));
             check(&devices)?;
         }
+        weftlink_tracing::start(options.settings.parse(
+            "WEFTLINK_LTTNG",
+            "on or off",
+            parse_switch,
+        )?);
         Endpoint::new(transports, self.secret.clone(), rail_settings, pinning)
     }
 }

@@ -19,7 +19,10 @@ mod wire;
 pub use address::Address;
 pub use channel::{Channel, Status};
 pub use domain::Domain;
-pub use endpoint::{Combine, Config, Endpoint, Envelope, Outcome, PeerId, Selector, Sink, Ticket};
+pub use endpoint::{
+    Combine, Config, Counters, Endpoint, Envelope, Outcome, PeerId, RailCounters, Selector, Sink,
+    Ticket,
+};
 pub use error::{Error, PeerName, Result};
 pub use request::{Completion, OwnedBuffer, Request};
 pub use scope::{Scope, ScopedReceive, ScopedRequest};

@@ -17,6 +17,7 @@ mod allocations;
 mod bad_input;
 mod collectives;
 mod conformance;
+mod counters;
 mod flow_control;
 mod lost_peers;
 mod messages;

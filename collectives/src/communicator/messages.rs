@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 #[cfg(doc)]
 use weftlink_engine::Error;
-use weftlink_engine::{OwnedBuffer, Request, Result, Scope, Source, Status, Tag};
+use weftlink_engine::{Counters, OwnedBuffer, Request, Result, Scope, Source, Status, Tag};
 
 use super::Communicator;
 
@@ -82,5 +82,15 @@ impl Communicator {
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
     ) -> Result<T> {
         self.channel.scope(body)
+    }
+
+    /// What has passed between this process and a rank, and what is waiting. It makes no progress.
+    ///
+    /// # Errors
+    /// [`Error::RankOutOfRange`].
+    pub fn counters(&self, rank: usize) -> Result<Counters> {
+        let peer = self.channel.peer(rank)?;
+        // SAFETY: the endpoint stays in its place.
+        unsafe { self.channel.endpoint().with_endpoint(|endpoint| endpoint.counters(peer)) }
     }
 }

@@ -132,6 +132,9 @@ impl Communicator {
         };
         let execution = Execution::new(group, (&plan, bound), varying, number, memory);
         let mut running = Running { execution, endpoint };
+        if weftlink_tracing::is_on() {
+            running.execution.trace_begin(&guard, bound);
+        }
 
         let step = |endpoint: &mut Endpoint, stalled: bool| {
             // SAFETY: the caller vouches for its buffers, and `running` cancels before it ends.
@@ -141,6 +144,9 @@ impl Communicator {
                 }
                 Ok(false) => None,
                 Ok(true) => {
+                    if weftlink_tracing::is_on() {
+                        running.execution.trace_end(endpoint, None);
+                    }
                     let ledger = group.ledger_mut(endpoint);
                     ledger.blocking = None;
                     if let Some(scratch) = scratch.take() {

@@ -76,6 +76,10 @@ impl Background {
             staging: user.map(Staging::new),
             widening,
         };
+        if weftlink_tracing::is_on() {
+            // SAFETY: the endpoint stays in its place.
+            unsafe { endpoint.with_endpoint(|it| task.execution.trace_begin(it, &bound)) };
+        }
         // SAFETY: the caller's promise.
         unsafe { endpoint.start_task(group.context, Box::new(task)) }
     }
@@ -140,11 +144,17 @@ impl Task for Background {
                 }
                 (Stage::Running, _) => return Ok(Progress::Waiting),
                 (Stage::Posting(round), Some(staging)) => {
+                    if weftlink_tracing::is_on() {
+                        execution.trace_round(endpoint, round);
+                    }
                     self.stage = Stage::Running;
                     // SAFETY: as above.
                     unsafe { staging.post(execution, round, endpoint) }?;
                 }
                 (Stage::Finished, _) => {
+                    if weftlink_tracing::is_on() {
+                        execution.trace_end(endpoint, None);
+                    }
                     let (number, ledger) = (self.number(), self.group.ledger_mut(endpoint));
                     ledger.leave(number);
                     ledger.return_scratch(std::mem::take(&mut self.scratch));

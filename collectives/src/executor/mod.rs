@@ -6,6 +6,7 @@ mod poster;
 mod prepared;
 mod scratch;
 mod staging;
+mod trace;
 mod widening;
 
 use std::ops::Range;
@@ -87,6 +88,7 @@ struct Traffic<'a> {
 /// One collective on one rank.
 pub(crate) struct Execution<'a> {
     algorithm: &'static dyn Algorithm,
+    name: &'static str,
     shape: Shape<'a>,
     slice: usize,
     /// Those of this slice that have not begun.
@@ -106,6 +108,7 @@ impl<'a> Execution<'a> {
     ) -> Self {
         Self {
             algorithm: plan.algorithm,
+            name: plan.name,
             shape: Shape {
                 root: bound.call.root,
                 in_place: bound.in_place,
@@ -136,6 +139,9 @@ impl<'a> Execution<'a> {
             let Some(round) = self.next_round() else {
                 return self.traffic.check_left_overs(endpoint).map(|()| true);
             };
+            if weftlink_tracing::is_on() {
+                self.trace_round(endpoint, round);
+            }
             let mut poster = Poster { traffic: &mut self.traffic, endpoint, error: None };
             self.algorithm.round(&self.shape, round, &mut poster);
             poster.finish()?;
@@ -183,6 +189,9 @@ impl<'a> Execution<'a> {
     #[cold]
     pub(crate) fn abort(&self, endpoint: &mut Endpoint, error: &Error) {
         let Envelope { context, tag, .. } = self.traffic.envelope;
+        if weftlink_tracing::is_on() {
+            self.trace_end(endpoint, Some(error));
+        }
         endpoint.abort_context(context, tag, error.clone());
     }
 

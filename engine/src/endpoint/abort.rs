@@ -2,7 +2,7 @@
 
 use super::op::{OpId, Role, Stage};
 use super::peer::State;
-use super::{Core, Endpoint, Fault, PeerId, Ticket};
+use super::{Core, Endpoint, Fault, PeerId, Ticket, trace};
 use crate::wire::{self, Abort, Header, kind, verdict};
 use crate::{Error, PeerName, Result};
 
@@ -37,6 +37,9 @@ impl Endpoint {
     /// Ends an operation with an error, and tells its peer. The fabric may go on using the buffer
     /// until the outcome can be taken, or until [`force_end`](Self::force_end).
     pub fn withdraw(&mut self, ticket: Ticket) {
+        if trace::is_on() {
+            self.trace_withdrawal(ticket);
+        }
         self.core.withdraw(ticket.id(), Error::StaleRequest);
     }
 

@@ -6,6 +6,7 @@ use weftlink_transport::{
 };
 
 use super::PeerId;
+use super::counters::Registration;
 use super::handshake::Handshake;
 use super::loopback::Loopback;
 use super::pinning::{Pin, Pins};
@@ -32,6 +33,8 @@ pub(super) struct Lane {
     pub(super) open_links: usize,
     pub(super) backend: String,
     pub(super) pins: Pins,
+    /// The pump empties it.
+    pub(super) registered: Vec<Registration>,
 }
 
 #[derive(Default)]
@@ -73,6 +76,7 @@ impl Lane {
             open_links: 0,
             backend,
             pins: Pins::new(pinning),
+            registered: Vec::new(),
         }
     }
 
@@ -131,6 +135,18 @@ impl Lane {
         if self.attributes.needs_local_region { self.pins.largest_piece() } else { usize::MAX }
     }
 
+    /// # Safety
+    /// As for [`Pins::pin`].
+    pub(super) unsafe fn pin(&mut self, address: *mut u8, len: usize) -> Option<Pin> {
+        let (started, misses) = (Registration::start(), self.pins.misses());
+        // SAFETY: the caller's promise.
+        let pin = unsafe { self.pins.pin(&mut *self.transport, address, len) }?;
+        if self.pins.misses() > misses {
+            self.registered.push(Registration::new(started, address, len));
+        }
+        Some(pin)
+    }
+
     pub(super) fn unpin(&mut self, pin: Option<Pin>) {
         if let Some(pin) = pin {
             self.pins.unpin(&mut *self.transport, pin);
@@ -152,6 +168,7 @@ impl Lane {
         if !self.can_expose(&memory.kind, access) {
             return None;
         }
+        let started = Registration::start();
         // SAFETY: the caller's promise, and deregistering revokes.
         let region = unsafe {
             match within {
@@ -160,6 +177,7 @@ impl Lane {
             }
         };
         let region = region.ok()?;
+        self.registered.push(Registration::new(started, memory.address, memory.len));
         match self.transport.export(region, link) {
             Ok(key) => Some((region, key)),
             Err(_) => {

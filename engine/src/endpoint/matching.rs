@@ -43,6 +43,8 @@ pub(super) struct Announcement {
     pub(super) eager: usize,
     /// The sender's op, or 0 for a message that came whole.
     pub(super) partner: u64,
+    /// That of its first packet, by which a trace knows it.
+    pub(super) sequence: u32,
     pub(super) grant: Option<Box<Grant>>,
 }
 

@@ -8,6 +8,7 @@ use super::bulk::{Asking, Exposure, Grant, Reading, Supplying, WholePins};
 pub(super) use super::op_table::OpId;
 use super::op_table::OpTable;
 use super::rma::WindowQuery;
+use super::trace::Traced;
 use super::{Combine, Endpoint, Envelope, PeerId};
 
 use crate::{Error, Result};
@@ -110,6 +111,7 @@ pub(super) struct Extra {
     pub(super) grant: Option<Box<Grant>>,
     pub(super) reading: Option<Reading>,
     pub(super) asking: Asking,
+    pub(super) trace: Option<Box<Traced>>,
 }
 
 impl Op {

@@ -5,13 +5,14 @@ use std::fmt::Display;
 
 use weftlink_transport::{ErrorKind, LinkId, Post, SendOptions};
 
+use super::counters::Tally;
 use super::credit::Credit;
 use super::lane::{LOOPBACK, Lane, LinkUser};
 use super::matching::Queues;
 use super::op::OpId;
 use super::pump::{Bulk, Urgent};
 use super::rails::{Rails, Route};
-use super::{Core, Endpoint, loopback};
+use super::{Core, Endpoint, loopback, trace};
 use crate::wire::{EndpointId, Header};
 use crate::{Address, Error, PeerName, Result};
 
@@ -52,6 +53,7 @@ pub(super) struct Peer {
     pub(super) credit: Credit,
     /// The poll count at its last non-blocking send, and how many there have been since that poll.
     pub(super) burst: (u32, u32),
+    pub(super) tally: Tally,
 
     /// The pump's queues, the most pressing first.
     pub(super) urgent: VecDeque<Urgent>,
@@ -74,6 +76,8 @@ pub(super) struct Peer {
     pub(super) error: Option<Error>,
     pub(super) has_left: bool,
     pub(super) told_goodbye: bool,
+    /// The sequence number, kind and request of the last packet whose start was traced.
+    pub(super) last_traced: Option<(u32, u8, u64)>,
 }
 
 impl Peer {
@@ -87,6 +91,7 @@ impl Peer {
             next_sequence: 0,
             credit: Credit::default(),
             burst: (0, 0),
+            tally: Tally::default(),
             urgent: VecDeque::new(),
             sends: VecDeque::new(),
             writes: VecDeque::new(),
@@ -101,6 +106,7 @@ impl Peer {
             error: None,
             has_left: false,
             told_goodbye: false,
+            last_traced: None,
         }
     }
 
@@ -224,6 +230,7 @@ impl Core {
         let peer = &mut self.peers[id];
         (peer.state, peer.lane, peer.link, peer.next_sequence) =
             (State::Ready, lane, link, next_sequence);
+        peer.tally.link.lane = Some(lane);
         // So that the first message that comes early does not allocate on a warm path.
         peer.queues.reserve();
         peer.sends.reserve(4);
@@ -242,6 +249,7 @@ impl Endpoint {
         let peer = &mut self.core.peers[id];
         peer.name = name.unwrap_or(peer.name);
         peer.address = Some(address);
+        self.core.tracer.meet(peer, is_self);
         if is_self && is_new {
             self.lanes[LOOPBACK].open_link(loopback::LINK, LinkUser::Peer(id));
             self.core.make_ready(id, LOOPBACK, loopback::LINK, 0);
@@ -289,6 +297,14 @@ impl Endpoint {
             self.core.railed.retain(|&railed| railed != id);
         } else if peer.state == State::Ready {
             self.lanes[peer.lane].close_link(peer.link);
+        }
+        if trace::is_on() {
+            // A peer closes its link, with no goodbye of its own, when it hears ours.
+            self.core.tracer.disconnect(
+                peer.name,
+                crashed && !peer.told_goodbye,
+                &error.to_string(),
+            );
         }
         (peer.state, peer.error) = (State::Gone, Some(error.clone()));
         peer.sends.clear();

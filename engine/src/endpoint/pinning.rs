@@ -41,6 +41,10 @@ impl Pins {
         self.cache.pin(transport, address, len).ok().map(Pin)
     }
 
+    pub(super) fn misses(&self) -> u64 {
+        self.cache.misses()
+    }
+
     pub(super) fn unpin(&mut self, transport: &mut dyn Transport, pin: Pin) {
         self.cache.unpin(transport, pin.0);
     }

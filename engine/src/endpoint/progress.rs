@@ -8,7 +8,7 @@ use weftlink_transport::{Capabilities, Event, LinkId};
 
 use super::lane::{LOOPBACK, Lane, LinkUser};
 
-use super::{Core, Endpoint, Fault, PeerId};
+use super::{Core, Endpoint, Fault, PeerId, trace};
 use crate::wire::{Header, kind};
 
 /// How long new links and deaths may go unnoticed while the endpoint is busy.
@@ -62,6 +62,7 @@ impl Endpoint {
             return false;
         }
         self.last_maintained = now;
+        weftlink_tracing::refresh();
         let mut found = false;
         for lane in &mut self.lanes {
             lane.pins.maintain(&mut *lane.transport);
@@ -79,6 +80,7 @@ impl Endpoint {
             self.last_watched = now;
             self.watch_groups();
             self.drop_strangers(now);
+            weftlink_tracing::look_for_daemon();
         }
         self.watch_rails(now);
         self.core.ops.stirred |= found;
@@ -130,7 +132,11 @@ impl Endpoint {
                 return false;
             }
             Some(Event::Message { link: id, header: raw, payload }) => {
-                let (link, header) = (&mut links[id.0 as usize], Header::read(raw));
+                let link = &mut links[id.0 as usize];
+                if trace::is_on() {
+                    self.core.trace_arrival((index, &link.user), raw, payload);
+                }
+                let header = Header::read(raw);
                 let result = match link.user {
                     LinkUser::Peer(peer) if link.reorder.admit(&header) => {
                         self.core.on_message(peer, header, payload)
@@ -147,7 +153,7 @@ impl Endpoint {
                     self.deliver_kept(index, id, result);
                 }
             }
-            Some(Event::Completed { token, result }) => self.on_completed(token, result),
+            Some(Event::Completed { token, result }) => self.on_completed(index, token, result),
             Some(Event::Notified { link, value }) => match links[link.0 as usize].user {
                 LinkUser::Peer(peer) => self.core.on_notified(peer, value),
                 LinkUser::Rail(peer, rail) => {
@@ -233,6 +239,7 @@ impl Core {
         payload: &[u8],
     ) -> Result<(), Fault> {
         self.peers[from].credit.regain(header.credit);
+        self.peers[from].tally.link.received.add(payload.len());
         self.resume_sends(from);
         match header.kind {
             kind::OFFER => self.on_offer(from, header, payload),

@@ -10,6 +10,7 @@ use super::op::{OpId, Ops, Role};
 use super::peer::{Peer, State};
 use super::rails::Route;
 use super::rma::{Exposed, Service};
+use super::trace::{self, Tracer};
 use super::{Core, Endpoint, PeerId};
 use crate::wire::{Header, Payload, kind};
 
@@ -46,6 +47,7 @@ pub(super) struct Pump<'a> {
     pub(super) peer: &'a mut Peer,
     pub(super) ops: &'a mut Ops,
     pub(super) windows: &'a mut HashMap<u64, Exposed>,
+    pub(super) tracer: &'a Tracer,
 
     pub(super) receiver_pulls: Option<bool>,
     /// The caller is about to post more, so the transport may batch.
@@ -78,13 +80,21 @@ impl Pump<'_> {
         more: bool,
     ) -> Result<(), Busy> {
         let options = SendOptions { token: op.map(OpId::token), more: more || self.more };
-        let post = self.peer.post(self.lanes, message, options, route);
-        self.note(post, op)
+        let post = match trace::is_on() {
+            true => self.post_traced(message, options, route),
+            false => self.peer.post(self.lanes, message, options, route),
+        };
+        self.note(post, op)?;
+        self.peer.tally.link.sent.add(message.1.len());
+        Ok(())
     }
 
     pub(super) fn note(&mut self, post: Post, op: Option<OpId>) -> Result<(), Busy> {
         match (post, op) {
-            (Post::Busy, _) => return Err(Busy),
+            (Post::Busy, _) => {
+                self.peer.tally.retries += 1;
+                return Err(Busy);
+            }
             (Post::Pending, Some(op)) => self.ops.hold(op),
             _ => {}
         }
@@ -133,6 +143,9 @@ impl Pump<'_> {
                 break;
             }
             self.peer.sends.pop_front();
+            if trace::is_on() {
+                self.trace_dequeue(op);
+            }
         }
         let writes = if self.peer.writes.is_empty() { Ok(()) } else { self.post_writes() };
         while let Some(&bulk) = self.peer.bulk.front() {
@@ -199,7 +212,7 @@ impl Endpoint {
         if self.core.peers[id].has_doomed_rail() {
             self.close_doomed_rails(id);
         }
-        let Core { peers, ops, windows, config, .. } = &mut self.core;
+        let Core { peers, ops, windows, config, tracer, .. } = &mut self.core;
         let peer = &mut peers[id];
         if peer.state != State::Ready {
             return (false, false);
@@ -209,11 +222,13 @@ impl Endpoint {
             peer,
             ops,
             windows,
+            tracer,
             receiver_pulls: config.receiver_pulls,
             more,
             happened: false,
         };
         let busy = pump.run().is_err();
+        pump.count_registrations();
         if let Some(error) = pump.peer.error.take() {
             self.lose_peer(id, error, true);
             return (true, false);

@@ -6,7 +6,7 @@ use super::op::{Op, OpId, Role, Stage};
 use super::peer::{self, State};
 use super::pump::Urgent;
 
-use super::{Core, Endpoint, Envelope, Fault, Outcome, PeerId, Selector, Ticket};
+use super::{Core, Endpoint, Envelope, Fault, Outcome, PeerId, Selector, Ticket, trace};
 use crate::wire::{self, Header, Offer};
 use crate::{Error, Result};
 
@@ -97,6 +97,9 @@ impl Endpoint {
         self.expect_from(&selector)?;
         let id = self.core.ops.insert(op)?;
         self.core.enqueue_posted(id);
+        if trace::is_on() {
+            self.core.trace_begin(id);
+        }
         Ok(Ticket::of(id))
     }
 
@@ -110,11 +113,14 @@ impl Endpoint {
             return Ok(());
         }
         self.connect(from);
-        self.check_peer(from)
+        self.check_peer_to_post(from, selector.context)
     }
 
     #[inline(never)]
     fn receive_unexpected(&mut self, id: OpId, from: PeerId, index: usize) {
+        if trace::is_on() {
+            self.core.trace_begin(id);
+        }
         let len = self.core.peers[from].queues.unexpected[index].announcement.len;
         if self.core.check_fits(id, from, len)
             && let Some(message) = self.core.dequeue_unexpected(from, index)
@@ -184,6 +190,9 @@ impl Core {
         message: Announcement,
         data: &[u8],
     ) -> Result<(), Fault> {
+        if trace::is_on() {
+            self.trace_match(id, from, &message);
+        }
         let op = &mut self.ops.table[id];
         (op.stage, op.peer, op.envelope, op.len) =
             (Stage::Started, from, message.envelope, message.len);
@@ -242,6 +251,7 @@ impl Core {
         let (envelope, len) = (Envelope::of(&header), data.len());
         let peer = &mut self.peers[from];
         peer.credit.regain(header.credit);
+        peer.tally.received_whole.add(len);
         if self.matcher.posted_any.is_empty()
             && let Some(&id) = peer.queues.posted.front()
             && let Some(op) = self.ops.table.get_mut(id)
@@ -258,7 +268,7 @@ impl Core {
             }
             return Ok(());
         }
-        self.on_other_eager(from, Envelope::of(&header), data)
+        self.on_other_eager(from, Envelope::of(&header), header.sequence, data)
     }
 
     #[inline(never)]
@@ -266,13 +276,14 @@ impl Core {
         &mut self,
         from: PeerId,
         envelope: Envelope,
+        sequence: u32,
         data: &[u8],
     ) -> Result<(), Fault> {
         self.resume_sends(from);
         let len = data.len();
         self.on_announced(
             from,
-            Announcement { envelope, len, eager: len, partner: 0, grant: None },
+            Announcement { envelope, len, eager: len, partner: 0, sequence, grant: None },
             data,
         )
     }
@@ -290,9 +301,11 @@ impl Core {
         }
         let grant = Grant::read(grant)?;
         self.peers[from].arriving = None;
+        self.peers[from].tally.offered.add(len);
+        let (envelope, sequence) = (Envelope::of(header), header.sequence);
         self.on_announced(
             from,
-            Announcement { envelope: Envelope::of(header), len, eager, partner: op, grant },
+            Announcement { envelope, len, eager, partner: op, sequence, grant },
             &[],
         )
     }

@@ -8,7 +8,7 @@ use weftlink_transport::LinkId;
 use super::lane::LinkUser;
 use super::peer::{Path, State};
 use super::rails::Rails;
-use super::{Endpoint, Fault};
+use super::{Endpoint, Fault, trace};
 use crate::wire::{EndpointId, Place, Selection, kind};
 
 impl Endpoint {
@@ -79,6 +79,9 @@ impl Endpoint {
         if hello.place.rails() == 1 {
             *user = LinkUser::Peer(id);
             self.core.make_ready(id, lane, link, greetings_sent);
+            if trace::is_on() {
+                self.core.tracer.connect(self.core.peers[id].name, (lane, 0));
+            }
         } else {
             let (rail, count) = (hello.place.rail(), hello.place.rails());
             *user = LinkUser::Rail(id, rail as u8);

@@ -7,7 +7,7 @@ use super::op::{Op, OpId, Role, Stage};
 use super::peer::{self, State};
 use super::pump::{Busy, Pump};
 use super::rails::Route;
-use super::{Endpoint, PeerId, Ticket};
+use super::{Endpoint, PeerId, Ticket, trace};
 use crate::Result;
 use crate::wire::{self, Header, Offer, kind};
 
@@ -70,6 +70,7 @@ impl Endpoint {
             && peer.sends.is_empty()
             && peer.urgent.is_empty()
             && peer.credit.affords(data.len())
+            && !trace::is_on()
             && let Some(next) = self.core.ops.table.next_id()
         {
             let options = SendOptions { token: Some(next.token()), more };
@@ -80,6 +81,7 @@ impl Endpoint {
             self.core.ops.stirred |= peer.lane == LOOPBACK || post == Post::Pending;
             if post != Post::Busy {
                 peer.credit.spend(data.len());
+                peer.tally.sent_at_once.add(data.len());
                 if post == Post::Done {
                     return Ok(Ticket::DONE);
                 }
@@ -105,11 +107,30 @@ impl Endpoint {
             self.catch_up();
             self.core.check_context(op.envelope.context, op.envelope.tag)?;
         }
-        self.check_peer(to)?;
+        self.check_peer_to_post(to, op.envelope.context)?;
+        let message_len = (op.role == Role::Send).then_some(op.len);
         let id = self.core.ops.insert(|| op)?;
-        self.core.peers[to].sends.push_back(id);
+        let is_traced = trace::is_on();
+        if is_traced {
+            self.core.trace_begin(id);
+        }
+        let peer = &mut self.core.peers[to];
+        message_len.into_iter().for_each(|len| peer.tally.queued.add(len));
+        peer.sends.push_back(id);
         self.pump_now(to, more);
+        if is_traced {
+            self.core.trace_if_queued(id);
+        }
         Ok(Ticket::of(id))
+    }
+
+    /// Fails if the peer is known to be gone, and traces that.
+    pub(super) fn check_peer_to_post(&self, peer: PeerId, context: u32) -> Result<()> {
+        self.check_peer(peer).inspect_err(|error| {
+            if trace::is_on() {
+                self.core.trace_error(peer, (context, 0), error);
+            }
+        })
     }
 }
 

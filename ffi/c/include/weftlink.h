@@ -70,6 +70,102 @@ typedef struct weftlink_status {
 typedef uint64_t weftlink_request;
 
 /**
+ * What has passed between this process and one rank. A collective counts as its messages.
+ */
+typedef struct weftlink_counters {
+  /**
+   * Set this to `sizeof(weftlink_counters)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * The sends that have been posted.
+   */
+  uint64_t messages_sent;
+  /**
+   * Their lengths.
+   */
+  uint64_t bytes_sent;
+  /**
+   * The messages that have arrived or been announced, whether or not they have been received.
+   */
+  uint64_t messages_received;
+  /**
+   * Their lengths.
+   */
+  uint64_t bytes_received;
+  /**
+   * How often a transport had no room for a post, which was then tried again.
+   */
+  uint64_t retries;
+  /**
+   * The sends that now wait for a connection, for credit or for room.
+   */
+  uint64_t queued_sends;
+  /**
+   * The receives that now wait for a message from this rank by name.
+   */
+  uint64_t posted_receives;
+  /**
+   * The messages that now wait for a receive.
+   */
+  uint64_t unmatched_messages;
+  /**
+   * How many rails lead to it: 0 until it is connected.
+   */
+  int rails;
+} weftlink_counters;
+
+/**
+ * What has passed over one rail to a rank.
+ */
+typedef struct weftlink_rail_counters {
+  /**
+   * Set this to `sizeof(weftlink_rail_counters)`.
+   */
+  size_t size;
+  /**
+   * Whole messages, control messages, segments and writes.
+   */
+  uint64_t packets_sent;
+  /**
+   * Their payloads.
+   */
+  uint64_t bytes_sent;
+  /**
+   * The same in the other direction, and this process's reads.
+   */
+  uint64_t packets_received;
+  /**
+   * Their payloads.
+   */
+  uint64_t bytes_received;
+  /**
+   * The packets that were sent again on this rail, because their own had failed.
+   */
+  uint64_t retries;
+  /**
+   * How often it has failed while the rank lived.
+   */
+  uint64_t failures;
+  /**
+   * How often memory was registered for it.
+   */
+  uint64_t registrations;
+  /**
+   * The packets that are now kept until the rank acknowledges them.
+   */
+  uint64_t unacknowledged_packets;
+  /**
+   * 1 if it is in use now, and otherwise 0.
+   */
+  int is_up;
+  /**
+   * The backend and its device, such as "tcp/eth0", cut to fit.
+   */
+  char device[64];
+} weftlink_rail_counters;
+
+/**
  * `int8_t`
  */
 #define WEFTLINK_I8 0
@@ -372,6 +468,27 @@ weftlink_result weftlink_wait_all(const struct weftlink_comm *comm,
  * The message of this thread's last failed call, or "". It lasts until the next one fails.
  */
 const char *weftlink_last_error(void);
+
+/**
+ * Reads the counters of this process's traffic with `rank`. It makes no progress.
+ */
+weftlink_result weftlink_get_counters(const struct weftlink_comm *comm,
+                                      int rank,
+                                      struct weftlink_counters *counters);
+
+/**
+ * Reads the counters of one rail to `rank`, from 0.
+ */
+weftlink_result weftlink_get_rail_counters(const struct weftlink_comm *comm,
+                                           int rank,
+                                           int rail,
+                                           struct weftlink_rail_counters *counters);
+
+/**
+ * Sets the field `caller` in the trace events of the requests and collectives that this thread
+ * starts from now on, so that they can be matched with the program's own. It is 0 at first.
+ */
+void weftlink_set_trace_label(uint64_t label);
 
 #ifdef __cplusplus
 }  // extern "C"

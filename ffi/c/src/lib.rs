@@ -8,8 +8,10 @@ mod collectives;
 mod job;
 mod messages;
 mod result;
+mod tracing;
 
 pub use collectives::*;
 pub use job::*;
 pub use messages::*;
 pub use result::*;
+pub use tracing::*;

@@ -44,6 +44,24 @@ static void messages(void) {
     free(in);
 }
 
+static void counters(void) {
+    weftlink_counters before = {.size = sizeof before}, after = before, unset = {.size = 0};
+    weftlink_rail_counters rail = {.size = sizeof rail};
+    char text[3];
+    weftlink_set_trace_label(1);
+    OK(weftlink_get_counters(comm, rank, &before));
+    OK(weftlink_send(comm, "abc", 3, rank, 8));
+    OK(weftlink_recv(comm, text, 3, rank, 8, NULL));
+    OK(weftlink_get_counters(comm, rank, &after));
+    CHECK(after.messages_sent == before.messages_sent + 1 && after.bytes_received == before.bytes_received + 3);
+    OK(weftlink_get_rail_counters(comm, rank, 0, &rail));
+    CHECK(after.rails == 1 && rail.is_up && rail.bytes_sent >= 3 && strcmp(rail.device, "self") == 0);
+    FAILS(weftlink_get_counters(comm, rank, &unset), WEFTLINK_ERROR_ARGUMENT, "sizeof");
+    FAILS(weftlink_get_counters(comm, rank, NULL), WEFTLINK_ERROR_ARGUMENT, "NULL");
+    FAILS(weftlink_get_counters(comm, ranks, &after), WEFTLINK_ERROR_RANK, "out of range");
+    FAILS(weftlink_get_rail_counters(comm, rank, -1, &rail), WEFTLINK_ERROR_ARGUMENT, "rail -1");
+}
+
 static void *receive_from_self(void *value) {
     OK(weftlink_recv(comm, value, sizeof(int), rank, 7, NULL));
     return NULL;
@@ -112,6 +130,7 @@ int main(void) {
     previous = (rank + ranks - 1) % ranks;
 
     messages();
+    counters();
     threads();
     collectives();
     bad_arguments();

@@ -31,12 +31,25 @@ pub struct RegistrationCache {
     changes_read: usize,
     pleas_heard: usize,
     limits: PinningLimits,
+    misses: u64,
 }
 
 impl RegistrationCache {
     /// An empty cache.
     pub fn new(limits: PinningLimits) -> Self {
-        Self { entries: Entries::default(), process: None, changes_read: 0, pleas_heard: 0, limits }
+        Self {
+            entries: Entries::default(),
+            process: None,
+            changes_read: 0,
+            pleas_heard: 0,
+            limits,
+            misses: 0,
+        }
+    }
+
+    /// How often it has had to register memory.
+    pub fn misses(&self) -> u64 {
+        self.misses
     }
 
     /// A region with no remote access that holds these bytes, of which there must be some.
@@ -140,6 +153,7 @@ impl RegistrationCache {
         within: *mut u8,
         range: &Range<usize>,
     ) -> Result<RegionId> {
+        self.misses += 1;
         let address = within.with_addr(range.start);
         let memory = Memory { address, len: range.len(), kind: MemoryKind::Host };
         loop {

@@ -97,6 +97,28 @@ fn short_messages_keep_to_the_preferred_rail() {
 }
 
 #[test]
+fn each_rail_counts_its_traffic_and_its_failures() {
+    for fabric in BOTH_WAYS {
+        let (mut nodes, cables) = pair_in_use(fabric, &[]);
+        let rails = |nodes: &[Node], end: usize| {
+            nodes[end].with(|endpoint| endpoint.counters(nodes[end].peers[1 - end]).unwrap().rails)
+        };
+        for (rail, (ours, theirs)) in rails(&nodes, 0).iter().zip(rails(&nodes, 1)).enumerate() {
+            assert!(ours.is_up && ours.device.ends_with(&format!("/cable{rail}")), "{ours:?}");
+            assert!(ours.bytes_sent >= 32 << 10 && ours.bytes_sent == theirs.bytes_received);
+        }
+
+        // What the main rail swallows has to be repeated.
+        cables[1][0].set(Condition::Silent);
+        assert_ranks_can_send(&mut nodes, 0, 1, 1000);
+        drive_until(&nodes, || rails(&nodes, 0)[0].failures == 1);
+        let [failed, other] = &rails(&nodes, 0)[..] else { panic!("there are two rails") };
+        assert!(!failed.is_up && failed.retries == 0 && failed.unacknowledged_packets == 0);
+        assert!(other.is_up && other.retries > 0 && other.failures == 0, "{other:?}");
+    }
+}
+
+#[test]
 fn a_transfer_survives_each_fault_of_each_rail_at_either_end() {
     let faults = [Condition::Down, Condition::Silent];
     for (fabric, fault) in BOTH_WAYS.into_iter().flat_map(|fabric| faults.map(|it| (fabric, it))) {

@@ -100,6 +100,8 @@ fn rank_command(output: &Path) -> Command {
             command.env_remove(name);
         }
     }
+    // The tests look at a rank's files and system calls, whatever daemon this host runs.
+    command.env("WEFTLINK_LTTNG", "off");
     // SAFETY: the closure makes one system call, and allocates nothing.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
     command

@@ -197,6 +197,12 @@ impl Core {
         {
             part.arrived = part.range.len();
             let len = part.arrived;
+            if let Some(path) = self.peers[from].path_named(part.link) {
+                self.peers[from].tally_on(path).received.add(len);
+                if weftlink_tracing::is_on() {
+                    self.trace_written(from, id, (path, len));
+                }
+            }
             self.count_part(id, len);
         }
     }

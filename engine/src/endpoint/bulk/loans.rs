@@ -43,17 +43,16 @@ impl Op {
         range: &Range<usize>,
     ) -> Option<(RegionId, Option<Pin>)> {
         let (buffer, len) = (self.buffer, self.len);
-        let Lane { transport, pins, .. } = lane;
         let whole = &mut self.extra().pins.0;
-        if len <= pins.largest_piece() && whole.iter().all(|(lane, _)| *lane != index) {
+        if len <= lane.pins.largest_piece() && whole.iter().all(|(lane, _)| *lane != index) {
             // SAFETY: every use of the region ends before the buffer goes back to its owner.
-            whole.push((index, unsafe { pins.pin(&mut **transport, buffer, len) }));
+            whole.push((index, unsafe { lane.pin(buffer, len) }));
         }
         if let Some((_, Some(pin))) = whole.iter().find(|(lane, _)| *lane == index) {
             return Some((pin.region(), None));
         }
         // SAFETY: as above.
-        let pin = unsafe { pins.pin(&mut **transport, buffer.add(range.start), range.len()) }?;
+        let pin = unsafe { lane.pin(buffer.add(range.start), range.len()) }?;
         Some((pin.region(), Some(pin)))
     }
 
@@ -126,6 +125,7 @@ impl Endpoint {
         peer: PeerId,
         mut extra: Box<Extra>,
     ) -> Result<()> {
+        self.core.trace_end(peer, &extra);
         self.revoke(peer, &mut extra);
         if let Some(reading) = extra.reading {
             reading.loan.give_back(&mut self.lanes);

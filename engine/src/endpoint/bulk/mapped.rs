@@ -32,6 +32,10 @@ impl Pump<'_> {
         // SAFETY: the op is live, the loan has as many bytes, and a kernel takes any bits.
         unsafe { kernel(op.buffer, left, right, op.len & !(usize::from(element) - 1)) };
 
+        if weftlink_tracing::is_on() {
+            self.trace_mapped_read((path, whole.len()), id.token());
+        }
+
         let mut probe = vec![0];
         (loan.local.address, loan.local.len) = (probe.as_mut_ptr(), probe.len());
         Some(Reading { loan, posted: 0, failed: false, probe: Some(probe) })

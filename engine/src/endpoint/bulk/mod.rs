@@ -104,7 +104,15 @@ impl Core {
 
 impl Endpoint {
     #[inline(never)]
-    pub(super) fn on_completed(&mut self, token: Token, result: weftlink_transport::Result<()>) {
+    pub(super) fn on_completed(
+        &mut self,
+        lane: usize,
+        token: Token,
+        result: weftlink_transport::Result<()>,
+    ) {
+        if weftlink_tracing::is_on() {
+            self.core.trace_completion(lane, token, result.is_err());
+        }
         match OpId::from_token(token) {
             (id, None) => self.core.on_completed(id, result),
             (id, Some(slot)) => self.on_written(id, slot, result.is_ok()),

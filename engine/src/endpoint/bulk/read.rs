@@ -81,6 +81,10 @@ impl Pump<'_> {
             reading.failed = post.is_none();
             if let Some(post) = post {
                 self.note(post, Some(id))?;
+                self.peer.tally_on(path).received.add(len);
+                if weftlink_tracing::is_on() {
+                    self.trace_read((path, len), id.token(), post);
+                }
                 self.ops.table[id].reading().into_iter().for_each(|reading| reading.posted += len);
             }
         }

@@ -112,8 +112,13 @@ impl Pump<'_> {
             let key = grant.key.clone();
             // SAFETY: the op is live, and `on_accept` checked the range.
             let loan = unsafe { Loan::new((self.lanes, path), (op, &range), &key, Access::WRITE) };
+            let starts = loan.is_some();
             op.extra().supplying.writes[slot].loan = loan;
+            if starts && weftlink_tracing::is_on() {
+                self.trace_write((path, range.len()), id.token_of(slot), None);
+            }
         }
+        let op = &mut self.ops.table[id];
         let loan = op.extra().supplying.writes[slot].loan.as_ref().filter(|_| path.is_some());
         let post = loan.and_then(|&Loan { path, local, remote, .. }| {
             let lane = &mut self.lanes[path.lane];
@@ -122,6 +127,12 @@ impl Pump<'_> {
             unsafe { lane.transport.write(local, remote, 0, Some(part), id.token_of(slot)) }.ok()
         });
         self.note(post.unwrap_or(Post::Done), Some(id))?;
+        if let Some(path) = path.filter(|_| post.is_some()) {
+            self.peer.tally_on(path).sent.add(range.len());
+            if weftlink_tracing::is_on() {
+                self.trace_write((path, range.len()), id.token_of(slot), post);
+            }
+        }
         if post != Some(Post::Pending) {
             let (loan, instead) = self.ops.finish_write(id, slot, post.is_some());
             loan.into_iter().for_each(|loan| loan.give_back(self.lanes));

@@ -39,6 +39,7 @@ impl Core {
         }
 
         let rails = self.rails(from);
+        rails.tally(rail).received.add(payload.len());
         if rails.received.admit(&header) {
             rails.owed_weight += weight(payload.len());
             self.on_message(from, header, payload)?;

@@ -6,6 +6,7 @@ use super::Rail;
 use crate::PeerName;
 
 use crate::endpoint::pump::Urgent;
+use crate::endpoint::trace::{self, Tracer};
 use crate::endpoint::{Core, Endpoint, Fault, PeerId};
 use crate::wire::{Header, kind};
 
@@ -15,16 +16,22 @@ const MAX_CAUSE_BYTES: usize = 512;
 pub(super) struct News {
     /// The link that failed, or `None` if none could be made.
     pub(super) link: Option<u64>,
+    /// The lane and the rail.
+    place: (usize, usize),
     pub(super) cause: String,
     pub(super) ticks: u32,
 }
 
 impl Rail {
-    pub(super) fn log_news(&mut self, peer: PeerName) {
-        if let Some(News { cause, .. }) = self.news.take()
+    pub(super) fn log_news(&mut self, peer: PeerName, tracer: &Tracer) {
+        if let Some(News { cause, place, .. }) = self.news.take()
             && !std::mem::replace(&mut self.is_logged_down, true)
         {
             log::warn!("the rail to {peer} {cause}; the other rails take its work");
+            self.tally.failures += 1;
+            if trace::is_on() {
+                tracer.rail_failure(peer, place, &format!("the rail to {peer} {cause}"));
+            }
         }
     }
 }
@@ -33,14 +40,17 @@ impl Core {
     /// Starts to use a rail's link.
     #[cold]
     pub(in crate::endpoint) fn confirm_rail(&mut self, id: PeerId, index: usize) {
-        let name = self.peers[id].name;
-        let rails = self.rails(id);
+        let Self { peers, tracer, .. } = self;
+        let (name, Some(rails)) = (peers[id].name, &mut peers[id].rails) else { return };
         let rail = &mut rails.rails[index];
         let Some(link) = &mut rail.link else { return };
         link.is_confirmed = true;
         let lane = link.path.lane;
         rail.news.take_if(|news| news.link.is_none());
-        rail.log_news(name);
+        rail.log_news(name, tracer);
+        if trace::is_on() {
+            tracer.connect(name, (lane, index));
+        }
         let is_back = std::mem::take(&mut rail.is_logged_down);
         (rails.is_established, rails.watch.has_asked) = (true, false);
         rails.choose_main();
@@ -70,7 +80,7 @@ impl Core {
         } else if let Some(rail) = rails.rails.iter_mut().find(|rail| {
             fails_over && rail.news.as_ref().is_some_and(|news| news.link == Some(header.tag))
         }) {
-            rail.log_news(peer.name);
+            rail.log_news(peer.name, &self.tracer);
         }
         Ok(())
     }
@@ -85,7 +95,12 @@ impl Core {
         let rails = self.peers[id].rails.as_mut().filter(|rails| rails.is_vacant(index));
         if let Some(rails) = rails {
             let cause = format!("through {} cannot be connected: {cause}", self.devices[lane]);
-            rails.rails[index].news.get_or_insert(News { link: None, cause, ticks: 0 });
+            rails.rails[index].news.get_or_insert(News {
+                link: None,
+                place: (lane, index),
+                cause,
+                ticks: 0,
+            });
         }
     }
 }
@@ -105,7 +120,7 @@ impl Endpoint {
     /// Closes a rail's link, which ends the peer's access through it, and only then moves its work.
     #[cold]
     pub(in crate::endpoint) fn fail_rail(&mut self, id: PeerId, index: usize, cause: &dyn Display) {
-        let Core { peers, devices, rail_settings, .. } = &mut self.core;
+        let Core { peers, devices, rail_settings, tracer, .. } = &mut self.core;
         let peer = &mut peers[id];
         let Some(rails) = &mut peer.rails else { return };
         let Some(link) = rails.rails[index].link.take() else { return };
@@ -116,9 +131,10 @@ impl Endpoint {
         if link.is_confirmed {
             let cause = format!("through {} has failed: {cause}", devices[link.path.lane]);
             let rail = &mut rails.rails[index];
-            rail.news = Some(News { link: Some(link.path.name), cause, ticks: 0 });
+            let place = (link.path.lane, index);
+            rail.news = Some(News { link: Some(link.path.name), place, cause, ticks: 0 });
             if link.was_closed_by_peer && rail_settings.failover {
-                rail.log_news(peer.name);
+                rail.log_news(peer.name, tracer);
             }
         }
 

@@ -9,6 +9,7 @@ mod arrival;
 mod failover;
 mod pairing;
 mod settings;
+mod tallies;
 mod unacknowledged;
 mod watch;
 
@@ -18,6 +19,7 @@ use weftlink_transport::{ErrorKind, LinkId, MAX_DEVICES, Post, SendOptions};
 pub(super) use self::pairing::pair;
 pub(crate) use self::settings::RailSettings;
 use self::unacknowledged::Unacknowledged;
+use super::counters::RailTally;
 use super::lane::Lane;
 use super::peer::Path;
 use super::pump::Busy;
@@ -57,6 +59,7 @@ struct Rail {
     is_logged_down: bool,
     has_had_link: bool,
     redial: watch::Redial,
+    tally: RailTally,
 }
 
 struct RailLink {
@@ -160,6 +163,7 @@ impl Rails {
         };
         if post != Post::Busy {
             self.sent.push(rail, message);
+            self.rails[rail].tally.sent.add(message.1.len());
         }
         post
     }
@@ -246,6 +250,7 @@ impl Rails {
                 return Err(Busy);
             }
             self.sent.move_to(index, main);
+            self.rails[main].tally.retries += 1;
             *happened = true;
         }
         Ok(())
@@ -254,6 +259,7 @@ impl Rails {
     /// Gives a vacant rail its link. The end that did not select it confirms it to the other.
     pub(super) fn add_link(&mut self, rail: usize, path: Path, greetings_sent: u32) {
         self.rails[rail].has_had_link = true;
+        self.rails[rail].tally.lane = Some(path.lane);
         self.rails[rail].link = Some(RailLink {
             path,
             is_confirmed: false,

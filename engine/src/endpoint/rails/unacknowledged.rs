@@ -56,6 +56,14 @@ impl Unacknowledged {
         self.messages.iter().any(|sent| sent.rail == Some(rail as u8))
     }
 
+    pub(super) fn count_on(&self, rail: usize) -> usize {
+        self.messages.iter().filter(|sent| sent.rail == Some(rail as u8)).count()
+    }
+
+    pub(super) fn rail_of_last(&self) -> Option<usize> {
+        self.messages.back()?.rail.map(usize::from)
+    }
+
     pub(super) fn has_any_to_repeat(&self) -> bool {
         self.stranded > 0
     }

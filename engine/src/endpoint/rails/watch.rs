@@ -108,7 +108,7 @@ impl Endpoint {
         let (name, other_end) = (peer.name, peer.id);
         let is_leaving = peer.has_left || peer.told_goodbye;
         let fails_over = self.core.rail_settings.failover;
-        let rails = self.core.rails(id);
+        let Some(rails) = &mut self.core.peers[id].rails else { return };
         let saw_round = rails.tick(expects_parts, next_sequence);
         let has_links = rails.has_links();
         rails.watch.ticks_without_links =
@@ -128,7 +128,7 @@ impl Endpoint {
                 let cause = format!("the rail {}; WEFTLINK_FAILOVER is off", news.cause);
                 return self.lose_peer(id, self.core.peers[id].lost(cause), true);
             } else if news.ticks > TICKS_BEFORE_LOGGING && has_links && !is_leaving {
-                rail.log_news(name);
+                rail.log_news(name, &self.core.tracer);
             }
         }
         self.core.activate(id);
