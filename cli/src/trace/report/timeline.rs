@@ -72,17 +72,17 @@ impl Timeline {
             let id = hash_of((event.origin.job, packet)) >> 11;
             json!({"ph": phase, "bp": "e", "cat": "message", "name": "message", "id": id})
         };
+        let mark = json!({"ph": "i", "s": "t", "name": event.name(), "args": fields(event)});
+        self.place(event, track.unwrap_or_default(), mark)?;
+        // Coming after the mark, an arrow holds on to it. One that joined the requests themselves
+        // would be turned round by Perfetto whenever the receive had begun first.
         match (event.name(), track) {
             ("eager_send_start" | "control_send_start", Some(track)) if event.announces() => {
-                self.place(event, track, arrow("s", event.outgoing()))?;
+                self.place(event, track, arrow("s", event.outgoing()))
             }
-            ("recv_match", Some(track)) => {
-                self.place(event, track, arrow("f", event.incoming()))?
-            }
-            _ => {}
+            ("recv_match", Some(track)) => self.place(event, track, arrow("f", event.incoming())),
+            _ => Ok(()),
         }
-        let mark = json!({"ph": "i", "s": "t", "name": event.name(), "args": fields(event)});
-        self.place(event, track.unwrap_or_default(), mark)
     }
 
     fn process(&mut self, origin: Origin) -> io::Result<&mut Process> {
