@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where the comparison installs the library, as a user would.
 STAGE := $(TARGET_DIR)/stage
 
-.PHONY: help demo install events header test test-long lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-rails test-ofi test-verbs compare
+.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-rails test-ofi test-verbs compare
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -34,8 +34,12 @@ test-long: test ## the same, with the full counts
 lint: ## rustfmt, clippy, rustdoc, ruff, mypy and shellcheck
 	CARGO="$(CARGO)" scripts/lint
 
-test-rust: ## `cargo test`, with every feature
+# One build serves every stage that runs debug programs.
+test-programs:
 	scripts/require-headers
+	$(CARGO) test --locked --workspace --all-features --no-run
+
+test-rust: test-programs ## `cargo test`, with every feature
 	$(CARGO) test --locked --workspace --all-features
 
 test-loom: ## check the rings, the wake-ups and the lock under every interleaving
@@ -58,13 +62,11 @@ test-example: ## lint and test the example backend, which is outside the workspa
 test-aarch64: ## the kernel, layout and ring tests on aarch64, under qemu-user
 	scripts/test-aarch64
 
-test-mpi: ## every collective beside Open MPI's, exactly, on integers
-	$(CARGO) build --locked -p weftlink-cli -p weftlink --bin weftlink --example collectives_sample
+test-mpi: test-programs ## every collective beside Open MPI's, exactly, on integers
 	scripts/test-mpi "$(TARGET_DIR)/debug"
 
-test-rails: ## two ranks on TCP in network namespaces, whose rails fail and return
+test-rails: test-programs ## two ranks on TCP in network namespaces, whose rails fail and return
 	scripts/require /usr/share/doc/iproute2:iproute2
-	$(CARGO) build --locked --example allreduce_loop
 	scripts/rail-faults tcp "$(TARGET_DIR)/debug/examples/allreduce_loop"
 
 test-ofi: ## the libfabric backend, on its software providers

@@ -15,6 +15,9 @@ use crate::wire::{self, Header, Offer, kind};
 /// more is streaming, and gains from the transport's batching.
 const SENDS_BEFORE_BATCHING: u32 = 2;
 
+/// A shorter message gains less from a second rail than it loses by arriving out of order.
+const SHORTEST_STRIPED: usize = 64 << 10;
+
 /// What a message is matched by.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Envelope {
@@ -156,7 +159,8 @@ impl Pump<'_> {
             self.offer(id)?;
         }
         let Op { moved: mut next, eager, .. } = self.ops.table[id];
-        self.stream(id, Header::new(kind::MORE, id.bits(), 0), (&mut next, eager), Route::Main)?;
+        let route = if eager >= SHORTEST_STRIPED { Route::Any } else { Route::Main };
+        self.stream(id, Header::new(kind::MORE, id.bits(), 0), (&mut next, eager), route)?;
         if eager == self.ops.table[id].len {
             self.ops.succeed(id);
         }

@@ -72,16 +72,16 @@ fn from_rank_0(nodes: &[Node]) -> Selector {
 #[test]
 fn a_long_message_is_shared_by_the_speed_of_each_rails_slower_end() {
     // Few enough bytes for no ring or socket to fill, which would shift the shares.
-    for (fabric, len) in [(Fabric { chaos_seed: Some(1), ..TCP }, 500_000), (TCP, 2 << 20)] {
+    let streamed = Fabric { chaos_seed: Some(1), ..TCP };
+    for (fabric, len) in [(streamed, 100_000), (streamed, 500_000), (TCP, 2 << 20)] {
         let (mut nodes, cables) = cabled(fabric, [&[3.0, 3.0], &[3.0, 1.0]], &[]);
         await_use(&mut nodes, &cables[0][..1]);
         eventually(|| {
             cables[0].iter().for_each(|cable| cable.state().sent = 0);
             assert_ranks_can_send(&mut nodes, 0, 1, len);
             nodes.iter_mut().for_each(Node::free_buffers);
-            // The eager part takes the main rail.
             let [fast, slow] = [0, 1].map(|rail| cables[0][rail].state().sent as f64);
-            let share = slow / (fast + slow - f64::from(256 << 10));
+            let share = slow / (fast + slow);
             (0.2..0.3).contains(&share).then_some(())
         });
     }

@@ -38,6 +38,12 @@ impl Core {
             return self.on_beat(from, &header);
         }
 
+        let says_where_it_belongs = match header.kind {
+            kind::DATA => true,
+            kind::PUT => header.context == 1,
+            kind::MORE => self.peers[from].arriving.is_some_and(|(op, _)| op == header.tag),
+            _ => false,
+        };
         let rails = self.rails(from);
         rails.tally(rail).received.add(payload.len());
         if rails.received.admit(&header) {
@@ -46,9 +52,8 @@ impl Core {
             self.deliver_early_messages(from)?;
         } else if rails.received.has_seen(&header) {
             rails.owed_weight += weight(payload.len());
-        } else if matches!((header.kind, header.context), (kind::DATA, _) | (kind::PUT, 1)) {
-            // It says where it belongs, so it need not wait. A message that does nothing keeps its
-            // place and its length.
+        } else if says_where_it_belongs {
+            // It need not wait. A message that does nothing keeps its place and its length.
             let nothing = Header::new(kind::CREDIT, 0, payload.len() as u64);
             rails.received.keep(Header { sequence: header.sequence, ..nothing }, &[], false)?;
             self.on_message(from, header, payload)?;
