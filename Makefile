@@ -34,10 +34,8 @@ test-long: test ## the same, with the full counts
 lint: ## rustfmt, clippy, rustdoc, ruff, mypy and shellcheck
 	CARGO="$(CARGO)" scripts/lint
 
-# One build serves every stage that runs debug programs.
 test-programs:
-	scripts/require-headers
-	$(CARGO) test --locked --workspace --all-features --no-run
+	scripts/test-programs
 
 test-rust: test-programs ## `cargo test`, with every feature
 	$(CARGO) test --locked --workspace --all-features
