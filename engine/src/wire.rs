@@ -38,6 +38,10 @@ pub(crate) mod kind {
     /// On rails, and outside their sequence: the number of the next message that the sender
     /// expects, a [`beat`](super::beat).
     pub(crate) const BEAT: u8 = 12;
+    /// Asks whether the keys of a withdrawn op are still in use: that op.
+    pub(crate) const HALT: u8 = 13;
+    /// Answers it: that op, and 1 if they are.
+    pub(crate) const HALTED: u8 = 14;
 
     /// Bytes for a window: its id, the offset, and in `context` 1 if they may overtake other
     /// messages; the bytes.

@@ -5,7 +5,6 @@
 use fastrand::Rng;
 use weftlink_engine::{Envelope, Error, Selector};
 
-use crate::common::named_backend;
 use crate::fabric::{Fabric, how_many};
 use crate::node::{Node, assert_ranks_can_send, finish, job};
 
@@ -33,11 +32,6 @@ enum Verdict {
 }
 
 impl Case {
-    /// On verbs, a read or a write that meets its revoked key ends the link too.
-    fn may_close_link(self) -> bool {
-        self.forced || (named_backend() == Some("verbs") && self.len > LENS[1])
-    }
-
     fn run(self, nodes: &mut [Node; 2], random: &mut Rng) -> Verdict {
         let to = nodes[SENDER].peers[RECEIVER];
         let from = Selector { peer: Some(nodes[RECEIVER].peers[SENDER]), context: 0, tag: None };
@@ -69,7 +63,7 @@ impl Case {
                 Ok(got) => assert_eq!(got.stamp, first),
                 Err(Error::StaleRequest) if self.quitters.contains(&RECEIVER) => {}
                 Err(Error::Abandoned { .. }) if self.quitters.contains(&SENDER) => {}
-                Err(Error::PeerLost { .. }) if self.may_close_link() => {
+                Err(Error::PeerLost { .. }) if self.forced => {
                     verdict = Verdict::LinkClosed;
                     break;
                 }

@@ -40,12 +40,18 @@ impl Endpoint {
         if trace::is_on() {
             self.trace_withdrawal(ticket);
         }
-        self.core.withdraw(ticket.id(), Error::StaleRequest);
+        let id = ticket.id();
+        if self.core.ops.live(id).is_some() {
+            self.await_halt(id);
+            self.core.withdraw(id, Error::StaleRequest);
+            self.core.ask_to_halt(id);
+        }
     }
 
     /// Ends all use of a withdrawn operation's buffer, at the price of its peer's link if need be.
     pub fn force_end(&mut self, ticket: Ticket) {
         self.withdraw(ticket);
+        self.core.stop_awaiting_halt(ticket.id());
         let Some(op) = self.core.ops.table.get_mut(ticket.id()) else { return };
         let (peer, in_use) = (op.peer, op.is_transferring());
         if let Some(mut extra) = op.extra.take() {

@@ -111,6 +111,8 @@ pub(super) struct Extra {
     pub(super) grant: Option<Box<Grant>>,
     pub(super) reading: Option<Reading>,
     pub(super) asking: Asking,
+    /// It has been withdrawn, and is held until its peer has stopped using its keys.
+    pub(super) awaits_halt: bool,
     pub(super) trace: Option<Box<Traced>>,
 }
 
@@ -161,10 +163,14 @@ impl Op {
         self.extra.as_mut()?.reading.as_mut()
     }
 
+    pub(super) fn awaits_halt(&self) -> bool {
+        self.extra.as_ref().is_some_and(|extra| extra.awaits_halt)
+    }
+
     /// Whether its own reads or writes may be using its buffer.
     pub(super) fn is_transferring(&self) -> bool {
         let has_any = |extra: &Extra| extra.reading.is_some() || !extra.supplying.writes.is_empty();
-        self.holds > 0 && self.extra.as_deref().is_some_and(has_any)
+        self.holds > self.awaits_halt().into() && self.extra.as_deref().is_some_and(has_any)
     }
 
     /// The bytes from `start`, up to `end` and at most `fragment` of them.

@@ -315,6 +315,11 @@ impl Endpoint {
         for op in self.core.ops.live_ids(|op| op.peer == id) {
             self.core.ops.fail(op, error.clone());
         }
+        let halting =
+            self.core.ops.table.iter().filter(|(_, op)| op.peer == id && op.awaits_halt());
+        for op in Vec::from_iter(halting.map(|(op, _)| op)) {
+            self.core.stop_awaiting_halt(op);
+        }
         urgent.iter().filter_map(Urgent::held).for_each(|op| self.core.ops.let_go(op));
         self.core.ops.stirred = true;
         self.end_handshakes_with(endpoint_id);

@@ -251,6 +251,8 @@ impl Core {
             kind::CREDIT => Ok(()),
             kind::ABORT => self.on_abort(from, header, payload),
             kind::GOODBYE | kind::FAREWELL => self.on_goodbye(from),
+            kind::HALT => self.on_halt(from, header),
+            kind::HALTED => self.on_halted(from, header),
             kind::RAIL_DOWN => self.on_rail_down(from, header, payload),
             kind::PUT => self.on_put(from, header, payload),
             kind::QUERY => self.on_query(from, header, payload),

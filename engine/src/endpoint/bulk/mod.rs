@@ -10,6 +10,7 @@
 //! finished, and waits for `DONE`.
 
 mod ask;
+mod halt;
 mod loans;
 mod mapped;
 mod read;
