@@ -199,9 +199,15 @@ impl Call {
         let (input_blocks, output_blocks) = self.kind.blocks(rank == self.root, ranks);
         let block = self.count.saturating_mul(self.reduction.element());
         if block.saturating_mul(input_blocks.max(output_blocks)) > isize::MAX as usize {
-            return Err(Error::Length(format!("{self} is larger than any buffer")));
+            return Err(self.too_large());
         }
         Ok((block * input_blocks, block * output_blocks))
+    }
+
+    /// It takes a copy, so that the usual path need not keep the call in memory.
+    #[cold]
+    fn too_large(self) -> Error {
+        Error::Length(format!("{self} is larger than any buffer"))
     }
 
     /// Every message of the call carries this, so a mismatch costs no round trip to find.

@@ -48,38 +48,61 @@ impl Group {
 /// What a communicator keeps from one collective to the next.
 #[derive(Default)]
 pub(crate) struct Ledger {
-    calls_made: u64,
-    stamps: [u64; REMEMBERED],
-    /// The number of the blocking call that is under way.
-    pub(crate) blocking: Option<u64>,
-    /// The numbers of the other calls that have not ended, in order.
-    unfinished: VecDeque<u64>,
-    /// With the count and the root, of which a fingerprint has only the low bits.
-    plans: [Option<(usize, usize, Plan)>; CACHED_PLANS],
-    /// As large as any call has needed, so that a warm one allocates nothing.
-    scratch: Vec<Scratch>,
+    pub(crate) calls: Calls,
+    pub(crate) plans: Plans,
+    /// That of [`Calls::blocking`]. It is as large as any has needed, so a warm one allocates nothing.
+    pub(crate) blocking_scratch: Scratch,
+    pool: Vec<Scratch>,
 }
 
 impl Ledger {
+    pub(crate) fn take_scratch(&mut self) -> Scratch {
+        self.pool.pop().unwrap_or_default()
+    }
+
+    pub(crate) fn return_scratch(&mut self, scratch: Scratch) {
+        if self.pool.len() < POOLED_SCRATCH {
+            self.pool.push(scratch);
+        }
+    }
+}
+
+/// Recent plans, with their counts and roots, of which a fingerprint has only the low bits.
+#[derive(Default)]
+pub(crate) struct Plans([Option<(usize, usize, Plan)>; CACHED_PLANS]);
+
+impl Plans {
     /// The plan of a call whose blocks do not vary, and which has no operation of the user's.
     #[inline(always)]
-    pub(crate) fn plan(&mut self, group: &Group, bound: &Bound) -> Result<&Plan> {
-        let (call, stamp) = (bound.call, bound.call.fingerprint());
+    pub(crate) fn get(&mut self, group: &Group, bound: &Bound, stamp: u64) -> Result<&Plan> {
+        let (count, root) = (bound.call.count, bound.call.root);
         let place = stamp.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHED_PLANS.ilog2());
-        let cached = &mut self.plans[place as usize];
-        let is_hit = |it: &(_, _, Plan)| (it.2.stamp, it.0, it.1) == (stamp, call.count, call.root);
-        if !cached.as_ref().is_some_and(is_hit) {
-            *cached = Some((call.count, call.root, Plan::new(group, bound)?));
+        let cached = &mut self.0[place as usize];
+        if !cached.as_ref().is_some_and(|it| (it.2.stamp, it.0, it.1) == (stamp, count, root)) {
+            *cached = Some((count, root, Plan::new(group, bound)?));
         }
         Ok(&cached.as_ref().expect("it has just been filled").2)
     }
+}
 
+/// The calls that have been made, by number.
+#[derive(Default)]
+pub(crate) struct Calls {
+    made: u64,
+    stamps: [u64; REMEMBERED],
+    /// The blocking one that is under way.
+    pub(crate) blocking: Option<u64>,
+    /// The others that have not ended, in order.
+    unfinished: VecDeque<u64>,
+}
+
+impl Calls {
     /// Gives a call its number.
     #[inline(always)]
     pub(crate) fn count(&mut self, stamp: u64) -> u64 {
-        self.stamps[self.calls_made as usize % REMEMBERED] = stamp;
-        self.calls_made += 1;
-        self.calls_made - 1
+        self.stamps[self.made as usize % REMEMBERED] = stamp;
+        self.made += 1;
+        self.made - 1
     }
 
     /// Gives its number to a call that does not block.
@@ -101,19 +124,7 @@ impl Ledger {
     }
 
     pub(crate) fn stamp_of(&self, number: u64) -> Option<u64> {
-        let age = self.calls_made.checked_sub(number)?;
+        let age = self.made.checked_sub(number)?;
         (1..=REMEMBERED as u64).contains(&age).then(|| self.stamps[number as usize % REMEMBERED])
-    }
-
-    #[inline(always)]
-    pub(crate) fn take_scratch(&mut self) -> Scratch {
-        self.scratch.pop().unwrap_or_default()
-    }
-
-    #[inline(always)]
-    pub(crate) fn return_scratch(&mut self, scratch: Scratch) {
-        if self.scratch.len() < POOLED_SCRATCH {
-            self.scratch.push(scratch);
-        }
     }
 }

@@ -7,6 +7,7 @@ use super::Communicator;
 use crate::blocks::Varying;
 use crate::buffers::Lent;
 use crate::executor::{Bound, Execution, Plan, Scratch};
+use crate::group::Ledger;
 use crate::reduce::finish::finish;
 use crate::{Buffers, Call, Collective, Reduction};
 
@@ -76,17 +77,9 @@ impl Communicator {
             return self.channel.endpoint().wait(ticket).map(drop);
         }
         // SAFETY: the buffers are borrowed.
-        unsafe { self.run_varying(&bound, &plan, collective.varying.as_deref()) }
-    }
-
-    unsafe fn run_varying(
-        &self,
-        bound: &Bound,
-        plan: &Plan,
-        blocks: Option<&Varying>,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise, as for `run_bound`.
-        unsafe { self.run_bound(bound, Some(plan), blocks) }
+        unsafe {
+            self.run_bound(&bound, plan.stamp, collective.varying.as_deref().map(|it| (it, &plan)))
+        }
     }
 
     /// Runs a collective on raw memory. It is in place if the shorter of the input and the output
@@ -100,37 +93,48 @@ impl Communicator {
     /// nothing else uses them during the call. Neither is null. The blocks do not vary, and any
     /// reduction is [`Reduction::BuiltIn`].
     #[doc(hidden)]
+    #[inline(always)]
     pub unsafe fn run_raw(&self, call: Call, input: *const u8, output: *mut u8) -> Result<()> {
+        // This much is inlined, because most of it is known where the call is made.
+        let bound = Bound::even(&self.group, call, input, output)?;
         // SAFETY: the caller's promise.
-        unsafe { self.run_bound(&Bound::even(&self.group, call, input, output)?, None, None) }
+        unsafe { self.run_bound(&bound, call.fingerprint(), None) }
     }
 
+    /// A call whose blocks vary brings its own plan.
+    ///
     /// # Safety
     /// The buffers are valid, and nothing else uses them during the call.
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn run_bound(
         &self,
         bound: &Bound,
-        plan: Option<&Plan>,
-        varying: Option<&Varying>,
+        stamp: u64,
+        varying: Option<(&Varying, &Plan)>,
     ) -> Result<()> {
         let (endpoint, group) = (self.channel.endpoint(), &*self.group);
         // Declared first, so that it outlives every operation on it.
-        let mut scratch: Option<Scratch> = None;
+        let mut spare;
         // SAFETY: the endpoint stays in its place.
         let mut guard = unsafe { endpoint.lock_endpoint() };
-        let ledger = group.ledger_mut(&mut guard);
-        let plan = *match plan {
-            Some(plan) => plan,
-            None => ledger.plan(group, bound)?,
+        let Ledger { calls, plans, blocking_scratch, .. } = group.ledger_mut(&mut guard);
+        let plan = match varying {
+            Some((_, plan)) => plan,
+            None => plans.get(group, bound, stamp)?,
         };
-        let number = ledger.count(plan.stamp);
-        ledger.blocking = Some(number);
-        let memory = match plan.scratch_bytes {
-            0 => &mut [],
-            len => scratch.insert(ledger.take_scratch()).at_least(len),
+        let number = calls.count(stamp);
+        // Another is under way only if threads race, or if one has failed.
+        let is_alone = calls.blocking.is_none();
+        let scratch = if is_alone {
+            calls.blocking = Some(number);
+            blocking_scratch
+        } else {
+            spare = Scratch::default();
+            &mut spare
         };
-        let execution = Execution::new(group, (&plan, bound), varying, number, memory);
+        let (scratch, blocks) = (scratch.at_least(plan.scratch_bytes), varying.map(|it| it.0));
+        let finishing = plan.needs_finishing.then_some(plan.contributions);
+        let execution = Execution::new(group, (plan, bound), blocks, number, scratch);
         let mut running = Running { execution, endpoint };
         if weftlink_tracing::is_on() {
             running.execution.trace_begin(&guard, bound);
@@ -147,10 +151,8 @@ impl Communicator {
                     if weftlink_tracing::is_on() {
                         running.execution.trace_end(endpoint, None);
                     }
-                    let ledger = group.ledger_mut(endpoint);
-                    ledger.blocking = None;
-                    if let Some(scratch) = scratch.take() {
-                        ledger.return_scratch(scratch);
+                    if is_alone {
+                        group.ledger_mut(endpoint).calls.blocking = None;
                     }
                     Some(None)
                 }
@@ -161,11 +163,11 @@ impl Communicator {
             Some(None) => {}
             failure => return Err(running.fail(failure.flatten().map(|error| *error))),
         }
-        if plan.needs_finishing
+        if let Some(contributions) = finishing
             && let Reduction::BuiltIn(data_type, op) = bound.call.reduction
         {
             // SAFETY: the caller's promise, and the plan has ended.
-            finish(unsafe { &mut *bound.output }, data_type, op, plan.contributions);
+            finish(unsafe { &mut *bound.output }, data_type, op, contributions);
         }
         Ok(())
     }

@@ -62,7 +62,8 @@ impl Background {
             _ => None,
         };
         // SAFETY: the endpoint stays in its place.
-        let number = unsafe { endpoint.with_endpoint(|it| group.ledger_mut(it).enter(plan.stamp)) };
+        let number =
+            unsafe { endpoint.with_endpoint(|it| group.ledger_mut(it).calls.enter(plan.stamp)) };
         let mut scratch = Scratch::default();
         let task = Self {
             // SAFETY: the task keeps both.
@@ -156,7 +157,7 @@ impl Task for Background {
                         execution.trace_end(endpoint, None);
                     }
                     let (number, ledger) = (self.number(), self.group.ledger_mut(endpoint));
-                    ledger.leave(number);
+                    ledger.calls.leave(number);
                     ledger.return_scratch(std::mem::take(&mut self.scratch));
                     return Ok(Progress::Finished);
                 }
@@ -196,7 +197,7 @@ impl Task for Background {
     fn give_up(&mut self, endpoint: &mut Endpoint, error: Option<Error>) -> (Error, Vec<Ticket>) {
         let error = error.unwrap_or_else(|| Error::Cancelled(self.execution.describe()));
         self.execution.abort(endpoint, &error);
-        self.group.ledger_mut(endpoint).leave(self.number());
+        self.group.ledger_mut(endpoint).calls.leave(self.number());
         (error, self.execution.take_unfinished())
     }
 

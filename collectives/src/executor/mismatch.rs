@@ -45,14 +45,14 @@ impl Traffic<'_> {
     pub(super) fn find_mismatch(&self, endpoint: &mut Endpoint, most: usize) -> Option<Error> {
         let Envelope { context, tag: current, .. } = self.envelope;
         loop {
-            let ledger = self.group.ledger(endpoint);
+            let calls = &self.group.ledger(endpoint).calls;
             let is_notice = |stray: &Outcome| stray.tag & NOTICE != 0;
             let differs = |stray: &Outcome| {
                 self.own_stamp(endpoint, stray).is_some_and(|own| own != stray.stamp)
             };
             let stray = endpoint.waiting(context).take(most).find(|stray| {
                 let number = stray.tag & !NOTICE;
-                number < current && ledger.has_ended(number)
+                number < current && calls.has_ended(number)
                     || number == current && (is_notice(stray) || differs(stray))
             })?;
             if !is_notice(&stray) || differs(&stray) {
@@ -85,7 +85,7 @@ impl Traffic<'_> {
     fn own_stamp(&self, endpoint: &Endpoint, message: &Outcome) -> Option<u64> {
         match message.tag & !NOTICE {
             number if number == self.envelope.tag => Some(self.envelope.stamp),
-            number => self.group.ledger(endpoint).stamp_of(number),
+            number => self.group.ledger(endpoint).calls.stamp_of(number),
         }
     }
 

@@ -39,14 +39,17 @@ impl Bound {
         if in_place
             && from + own_block(output_len < input_len) != to + own_block(input_len < output_len)
         {
-            return Err(Error::Length(format!(
-                "the input and the output of {call} overlap, but not as in place"
-            )));
+            return Err(overlap(call));
         }
         let (input, output) =
             (slice_from_raw_parts(input, input_len), slice_from_raw_parts_mut(output, output_len));
         Ok(Self { call, input, output, in_place, whole, typical: whole })
     }
+}
+
+#[cold]
+fn overlap(call: Call) -> Error {
+    Error::Length(format!("the input and the output of {call} overlap, but not as in place"))
 }
 
 /// How a call is carried out. It holds for any buffers.
