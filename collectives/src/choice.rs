@@ -87,7 +87,11 @@ impl Chooser {
 
     fn price(&self, named: &Named, question: Question) -> f64 {
         let mapped = question.is_mapped && named.is_direct();
-        let simulator = Simulator { cluster: &self.cluster, hosts: &self.hosts, mapped };
+        let is_rooted_or_scan =
+            question.kind.has_root() || matches!(question.kind, Kind::Scan | Kind::ExclusiveScan);
+        let is_one_way = is_rooted_or_scan && !named.algorithm.swaps();
+        let simulator =
+            Simulator { cluster: &self.cluster, hosts: &self.hosts, mapped, is_one_way };
         simulator.price(named.algorithm, question.len, self.cut(named, 1))
     }
 

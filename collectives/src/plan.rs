@@ -303,6 +303,11 @@ pub(crate) trait Algorithm: Sync {
         false
     }
 
+    /// Whether ranks wait for each other, though its collective flows only one way.
+    fn swaps(&self) -> bool {
+        false
+    }
+
     /// Whether it works on ranks that are placed like this.
     fn suits(&self, _: &Hosts) -> bool {
         true

@@ -53,6 +53,10 @@ impl Algorithm for BroadcastDoubleTree {
         }
     }
 
+    fn swaps(&self) -> bool {
+        true
+    }
+
     /// The highest node that is still sending.
     fn pacemaker(&self, shape: &Shape<'_>, round: usize) -> usize {
         let tree = DoubleTree { nodes: shape.ranks - 1, tree: 0 };

@@ -55,6 +55,10 @@ impl Algorithm for ByParts {
         usize::from(self.is_rooted) * parts.len + self.reduce_scatter.scratch_bytes(&parts)
     }
 
+    fn swaps(&self) -> bool {
+        true
+    }
+
     fn is_ordered(&self) -> bool {
         self.reduce_scatter.is_ordered()
     }

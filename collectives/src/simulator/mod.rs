@@ -24,6 +24,10 @@ const LONGEST_COPIED: usize = 128 << 10;
 /// What it costs to offer such a message, map it, and say that it has been read.
 const MAPPING_NS: f64 = 1500.0;
 
+/// A longer message has left the cache before it has all been handled, and costs this much more.
+const LONGEST_CACHED: usize = 512 << 10;
+const UNCACHED: f64 = 1.2;
+
 /// Sent and received.
 type Both = [f64; 2];
 
@@ -44,7 +48,7 @@ struct Tally<'a> {
 
 impl Tally<'_> {
     fn message(&mut self, peer: usize, direction: usize, len: usize) {
-        let Simulator { cluster, hosts, mapped } = *self.simulator;
+        let Simulator { cluster, hosts, mapped, .. } = *self.simulator;
         let (other, bytes) = (hosts.host_of(peer), len as f64);
         let link = usize::from(other != self.host);
         self.messages[link][direction] += 1.0;
@@ -56,7 +60,8 @@ impl Tally<'_> {
             self.moving += MAPPING_NS;
         } else {
             self.bytes[link][direction] += bytes;
-            self.moving += bytes / [cluster.host, cluster.network][link].core_bandwidth;
+            let effort = if len > LONGEST_CACHED && !is_read { UNCACHED * bytes } else { bytes };
+            self.moving += effort / [cluster.host, cluster.network][link].core_bandwidth;
         }
         self.steps += 1;
     }
@@ -100,6 +105,9 @@ pub(crate) struct Simulator<'a> {
     pub(crate) hosts: &'a Hosts,
     /// Whether the ranks of a host can map what the plan sends.
     pub(crate) mapped: bool,
+    /// Whether no rank needs an answer. Ranks that share a core then do not wait for each other's
+    /// turns: each runs ahead during its own, and only the sum of their work counts.
+    pub(crate) is_one_way: bool,
 }
 
 fn greater([sent, received]: Both) -> f64 {
@@ -201,7 +209,11 @@ impl Simulator<'_> {
         if cluster.ranks_per_core <= 1.0 || steps == 0 {
             return time;
         }
+        let shared = all_cores / looked_at as f64 * cluster.ranks_per_core;
+        if self.is_one_way && self.hosts.count() == 1 {
+            return shared;
+        }
         let turns = if latency > 0.0 { cluster.turn * (cluster.ranks_per_core - 1.0) } else { 0.0 };
-        turns + time.max(all_cores / looked_at as f64 * cluster.ranks_per_core)
+        turns + time.max(shared)
     }
 }

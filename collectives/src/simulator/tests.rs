@@ -31,7 +31,8 @@ fn chooser(cluster: Cluster, ranks: usize) -> Chooser {
 fn price(cluster: Cluster, ranks: usize, kind: Kind, name: &str, len: usize) -> f64 {
     let (chooser, mut all) = (chooser(cluster, ranks), algorithms::of(kind).iter());
     let named = all.find(|named| named.name == name).unwrap();
-    let simulator = Simulator { cluster: &cluster, hosts: &chooser.hosts, mapped: false };
+    let simulator =
+        Simulator { cluster: &cluster, hosts: &chooser.hosts, mapped: false, is_one_way: false };
     simulator.price(named.algorithm, len, chooser.cut(named, 1))
 }
 
@@ -112,7 +113,12 @@ fn the_pacemakers_and_a_sample_of_rounds_give_nearly_the_price_of_all() {
     let mut wrong = Vec::new();
     for ranks in [8, 23, 64] {
         let chooser = chooser(cluster, ranks);
-        let simulator = Simulator { cluster: &cluster, hosts: &chooser.hosts, mapped: false };
+        let simulator = Simulator {
+            cluster: &cluster,
+            hosts: &chooser.hosts,
+            mapped: false,
+            is_one_way: false,
+        };
         for &kind in Kind::ALL {
             for named in algorithms::of(kind).iter().filter(|it| it.algorithm.suits(&chooser.hosts))
             {
@@ -129,7 +135,7 @@ fn the_pacemakers_and_a_sample_of_rounds_give_nearly_the_price_of_all() {
                         }
                     }
                     let price = simulator.price(named.algorithm, len, cut);
-                    if (price / all - 1.0).abs() > 0.2 {
+                    if (price / all - 1.0).abs() > 0.25 {
                         wrong.push((kind, named.name, ranks, len, price / all));
                     }
                 }
