@@ -78,7 +78,7 @@ impl Plans {
         let (count, root) = (bound.call.count, bound.call.root);
         let place = stamp.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHED_PLANS.ilog2());
         let cached = &mut self.0[place as usize];
-        if !cached.as_ref().is_some_and(|it| (it.2.stamp, it.0, it.1) == (stamp, count, root)) {
+        if cached.as_ref().is_none_or(|it| (it.2.stamp, it.0, it.1) != (stamp, count, root)) {
             *cached = Some((count, root, Plan::new(group, bound)?));
         }
         Ok(&cached.as_ref().expect("it has just been filled").2)
