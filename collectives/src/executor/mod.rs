@@ -139,6 +139,10 @@ impl<'a> Execution<'a> {
             let Some(round) = self.next_round() else {
                 return self.traffic.check_left_overs(endpoint).map(|()| true);
             };
+            // Or a rank that has found an earlier mismatch would first let the others finish.
+            if round > 0 {
+                self.traffic.check_left_overs(endpoint)?;
+            }
             if weftlink_tracing::is_on() {
                 self.trace_round(endpoint, round);
             }

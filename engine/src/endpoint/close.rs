@@ -104,10 +104,11 @@ impl Core {
 
     pub(super) fn on_goodbye(&mut self, from: PeerId) -> Result<(), Fault> {
         // It would have refused any message that it had not received whole. The end of the last
-// write may be seen here only later.
-let was_received = |op: &Op| op.peer == from && op.role == Role::Send && op.stage == Stage::Accepted;
-self.ops.live_ids(was_received).into_iter().for_each(|id| self.ops.succeed(id));
-let peer = &mut self.peers[from];
+        // write may be seen here only later.
+        let was_received =
+            |op: &Op| op.peer == from && op.role == Role::Send && op.stage == Stage::Accepted;
+        self.ops.live_ids(was_received).into_iter().for_each(|id| self.ops.succeed(id));
+        let peer = &mut self.peers[from];
         peer.has_left = true;
         // A goodbye can overtake the notification of a write. The link's end cannot. On rails, the
         // sender has waited to hear that its writes arrived.
