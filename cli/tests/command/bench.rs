@@ -150,7 +150,7 @@ fn the_header_names_the_backends_that_carry_the_benchmark() {
 fn bad_names_and_sizes_are_explained() {
     for (arguments, code, words) in [
         ("", 2, "required"),
-        ("gather", 2, NAMES.join(", ").as_str()),
+        ("gossip", 2, NAMES.join(", ").as_str()),
         ("put --min-bytes lots", 2, "'lots'"),
         ("put --max-bytes -1", 2, "such as 4096"),
         ("put --min-bytes 2k --max-bytes 1k", 1, "is 2048, which is above --max-bytes, 1024"),

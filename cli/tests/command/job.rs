@@ -66,9 +66,9 @@ fn bad_values_are_refused_once() {
 fn a_named_backend_that_is_unavailable_is_an_error() {
     for subcommand in WITH_A_JOB {
         let mut command = weftlink(&format!("{subcommand} -n 1 --backend shm"));
-        command.env("WEFTLINK_HOST_ID", unreadable_host_id());
+        command.env("WEFTLINK_DEVICES", "^memfd");
         let printed = fails(&mut command, 1, "backend shm is unavailable");
-        assert!(printed.stderr.contains("WEFTLINK_HOST_ID"), "{printed:?}");
+        assert!(printed.stderr.contains("WEFTLINK_DEVICES"), "{printed:?}");
     }
 }
 
