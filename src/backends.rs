@@ -12,12 +12,13 @@ pub fn backends() -> Vec<Arc<dyn Backend>> {
         Arc::new(weftlink_transport_shm::Shm),
         #[cfg(feature = "tcp")]
         Arc::new(weftlink_transport_tcp::Tcp),
+        // Before verbs, for libfabric may bring a newer libibverbs, and cannot use another.
+        #[cfg(feature = "ofi")]
+        Arc::new(weftlink_transport_ofi::Ofi),
         #[cfg(feature = "verbs")]
         Arc::new(weftlink_transport_verbs::Verbs),
         #[cfg(feature = "urma")]
         Arc::new(weftlink_transport_urma::Urma),
-        #[cfg(feature = "ofi")]
-        Arc::new(weftlink_transport_ofi::Ofi),
     ]
 }
 

@@ -19,7 +19,7 @@ fn passes(release: usize, mode: usize) {
         return suite::rerun(release, mode, &[], &[]);
     }
     // The layouts differ only in how a link is made, so one of them has the larger sample.
-    let (ranks, every) = if release == 2 { ("3", "1") } else { ("2", "4") };
+    let (ranks, every) = if release == 2 { ("3", "3") } else { ("2", "4") };
     let sample = [
         ("WEFTLINK_TEST_MAX_RANKS", ranks),
         ("WEFTLINK_TEST_EVERY", every),

@@ -151,15 +151,15 @@ class Findings(unittest.TestCase):
         """A round of the ring makes 400 events on each rank. The limit includes Babeltrace."""
         count, limit_mib = (10_000_000, 200) if LONG else (1_000_000, 60)
         folder = record(*launch(2, "shm", JOB, "ring", str(count // 800)))
-        with subprocess.Popen([WEFTLINK, "trace", "report", "--json", folder], stdout=subprocess.PIPE) as reporter:
-            assert reporter.stdout
-            found = json.load(reporter.stdout)
-            _, status, usage = os.wait4(reporter.pid, 0)
+        # A process's peak starts at its parent's, so the parent has to be a small one.
+        measured = ["/usr/bin/time", "--format=%M", WEFTLINK, "trace", "report", "--json", folder]
+        reporter = subprocess.run(measured, capture_output=True, text=True, check=True)
+        found, peak_kib = json.loads(reporter.stdout), int(reporter.stderr.split()[-1])
         shutil.rmtree(folder)
-        self.assertEqual((status, found["jobs"][0]["unfinished"]), (0, []))
+        self.assertEqual(found["jobs"][0]["unfinished"], [])
         self.assertGreaterEqual(found["events"], count)
         # It is the larger of the two processes.
-        self.assertLess(2 * usage.ru_maxrss, limit_mib << 10)
+        self.assertLess(2 * peak_kib, limit_mib << 10)
 
 
 class BadInput(unittest.TestCase):
