@@ -152,7 +152,7 @@ class Findings(unittest.TestCase):
         count, limit_mib = (10_000_000, 200) if LONG else (1_000_000, 60)
         folder = record(*launch(2, "shm", JOB, "ring", str(count // 800)))
         # A process's peak starts at its parent's, so the parent has to be a small one.
-        measured = ["/usr/bin/time", "--format=%M", WEFTLINK, "trace", "report", "--json", folder]
+        measured = ["/usr/bin/time", "--format=%M", str(WEFTLINK), "trace", "report", "--json", str(folder)]
         reporter = subprocess.run(measured, capture_output=True, text=True, check=True)
         found, peak_kib = json.loads(reporter.stdout), int(reporter.stderr.split()[-1])
         shutil.rmtree(folder)
