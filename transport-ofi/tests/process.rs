@@ -36,6 +36,14 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 fn main() {
+    // cargo-nextest asks every test program what it holds.
+    let has = |flag: &str| std::env::args().any(|argument| argument == flag);
+    if has("--list") {
+        if !has("--ignored") {
+            println!("process: test");
+        }
+        return;
+    }
     if let Ok(provider) = std::env::var("PEER_PROVIDER") {
         send_and_stall(&provider);
     }
