@@ -90,9 +90,12 @@ pub use weftlink_collectives::{
 };
 pub use weftlink_engine::{
     Any, Completion, Counters, Error, OwnedBuffer, PeerName, RailCounters, Request, Result, Scope,
-    ScopedReceive, ScopedRequest, Source, Status, Tag, Window,
+    ScopedDeviceReceive, ScopedReceive, ScopedRequest, Source, Status, Tag, Window,
 };
 pub use weftlink_memory::SharedBuffer;
+pub use weftlink_memory::device::{
+    DeviceBuffer, DeviceSlice, DeviceSliceMut, Gpu, GpuInfo, Vendor,
+};
 pub use weftlink_tracing::set_trace_label;
 /// What a backend implements.
 #[doc(inline)]

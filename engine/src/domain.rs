@@ -7,7 +7,7 @@ use weftlink_transport::{
     Backend, Device, ErrorKind, Options, check_listed_devices, choose_devices,
 };
 
-use crate::endpoint::{Opened, RailSettings};
+use crate::endpoint::{GpuDirect, Opened, RailSettings};
 use crate::{Endpoint, Error, Result};
 
 /// The backends that a process uses, and the secret that its peers must know.
@@ -60,6 +60,7 @@ impl Domain {
     /// [`Error::Setting`].
     pub fn open(&self, options: &Options) -> Result<Endpoint> {
         let rail_settings = RailSettings::read(&options.settings)?;
+        let gpu_direct = GpuDirect::read(&options.settings)?;
         let pinning = PinningLimits::read(&options.settings)?;
         let (mut transports, mut devices, mut left_out) = (Vec::new(), Vec::new(), None);
         let is_wanted = |backend: &&Arc<dyn Backend>| backend.is_wanted_by_default(options);
@@ -96,7 +97,7 @@ impl Domain {
             "on or off",
             parse_switch,
         )?);
-        Endpoint::new(transports, self.secret.clone(), rail_settings, pinning)
+        Endpoint::new(transports, self.secret.clone(), rail_settings, pinning, gpu_direct)
     }
 }
 

@@ -20,12 +20,13 @@ pub use address::Address;
 pub use channel::{Channel, Status};
 pub use domain::Domain;
 pub use endpoint::{
-    Combine, Config, Counters, Endpoint, Envelope, Outcome, PeerId, RailCounters, Selector, Sink,
-    Ticket,
+    Claim, Combine, Config, Counters, Endpoint, Envelope, GpuDirect, Outcome, PeerId, RailCounters,
+    RawBuffer, Registration, Selector, Sink, Ticket,
 };
 pub use error::{Error, PeerName, Result};
 pub use request::{Completion, OwnedBuffer, Request};
-pub use scope::{Scope, ScopedReceive, ScopedRequest};
+pub use scope::{Scope, ScopedDeviceReceive, ScopedReceive, ScopedRequest};
 pub use selector::{Any, Source, Tag};
 pub use shared::{Guard, Progress, SharedEndpoint, Task};
+pub use weftlink_memory::device::Vendor;
 pub use window::{Window, WindowBuilder};

@@ -5,9 +5,12 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
+use weftlink_memory::device::{DeviceSlice, DeviceSliceMut};
 
 use crate::channel::raw_bytes;
-use crate::{Channel, Outcome, Result, SharedEndpoint, Source, Status, Tag, Ticket, Window};
+use crate::{
+    Channel, Outcome, RawBuffer, Result, SharedEndpoint, Source, Status, Tag, Ticket, Window,
+};
 
 /// Starts operations on slices that outlive it. As with [`std::thread::scope`], they have all
 /// ended when the scope does, whatever became of their requests.
@@ -29,6 +32,13 @@ pub struct ScopedReceive<'scope, 'env, T> {
     request: ScopedRequest<'scope, 'env>,
     buffer: *mut [T],
     /// The status of a get. A receive learns its own.
+    known: Option<Status>,
+}
+
+/// A [`ScopedReceive`] into device memory.
+pub struct ScopedDeviceReceive<'scope, 'env, T> {
+    request: ScopedRequest<'scope, 'env>,
+    buffer: DeviceSliceMut<'scope, T>,
     known: Option<Status>,
 }
 
@@ -140,8 +150,9 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         rank: usize,
         offset: usize,
     ) -> Result<ScopedRequest<'scope, 'env>> {
+        let data = RawBuffer::host(bytemuck::cast_slice::<T, u8>(data));
         // SAFETY: the slice is borrowed until the scope has ended the operation.
-        let ticket = unsafe { window.post_put(bytemuck::cast_slice::<T, u8>(data), rank, offset) }?;
+        let ticket = unsafe { window.post_put(data, rank, offset) }?;
         Ok(self.track(window.endpoint(), ticket))
     }
 
@@ -159,8 +170,77 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         let known = Some(Status { source: rank, tag: 0, bytes: size_of_val(buffer) });
         let buffer = &raw mut *buffer;
         // SAFETY: the slice is borrowed until the scope has ended the operation.
-        let ticket = unsafe { window.post_get(raw_bytes(&mut *buffer), rank, offset) }?;
+        let ticket =
+            unsafe { window.post_get(RawBuffer::host(raw_bytes(&mut *buffer)), rank, offset) }?;
         Ok(ScopedReceive { request: self.track(window.endpoint(), ticket), buffer, known })
+    }
+}
+
+/// The same calls on device memory. They fail as those do.
+impl<'scope, 'env> Scope<'scope, 'env> {
+    /// Starts to send `data` to rank `to`.
+    pub fn send_device<T: Pod>(
+        &'scope self,
+        data: impl Into<DeviceSlice<'scope, T>>,
+        to: usize,
+        tag: u64,
+    ) -> Result<ScopedRequest<'scope, 'env>> {
+        // SAFETY: the memory is borrowed until the scope has ended the operation.
+        let ticket = unsafe { self.channel.post_send_from(data.into().into(), to, tag, true) }?;
+        Ok(self.track(self.channel.endpoint(), ticket))
+    }
+
+    /// Starts to receive into `buffer`.
+    pub fn recv_device<T: Pod>(
+        &'scope self,
+        buffer: impl Into<DeviceSliceMut<'scope, T>>,
+        source: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<ScopedDeviceReceive<'scope, 'env, T>> {
+        let (mut buffer, source, tag) = (buffer.into(), source.into(), tag.into());
+        // SAFETY: the memory is borrowed until the scope has ended the operation.
+        let ticket = unsafe { self.channel.post_recv_into((&mut buffer).into(), source, tag) }?;
+        let request = self.track(self.channel.endpoint(), ticket);
+        Ok(ScopedDeviceReceive { request, buffer, known: None })
+    }
+
+    /// Starts a [`Window::put_device`].
+    pub fn put_device<T: Pod>(
+        &'scope self,
+        window: &'env Window,
+        data: impl Into<DeviceSlice<'scope, T>>,
+        rank: usize,
+        offset: usize,
+    ) -> Result<ScopedRequest<'scope, 'env>> {
+        // SAFETY: the memory is borrowed until the scope has ended the operation.
+        let ticket = unsafe { window.post_put(data.into().into(), rank, offset) }?;
+        Ok(self.track(window.endpoint(), ticket))
+    }
+
+    /// Starts a [`Window::get_device`].
+    pub fn get_device<T: Pod>(
+        &'scope self,
+        window: &'env Window,
+        buffer: impl Into<DeviceSliceMut<'scope, T>>,
+        rank: usize,
+        offset: usize,
+    ) -> Result<ScopedDeviceReceive<'scope, 'env, T>> {
+        let mut buffer = buffer.into();
+        let known = Some(Status { source: rank, tag: 0, bytes: buffer.len() * size_of::<T>() });
+        // SAFETY: the memory is borrowed until the scope has ended the operation.
+        let ticket = unsafe { window.post_get((&mut buffer).into(), rank, offset) }?;
+        Ok(ScopedDeviceReceive { request: self.track(window.endpoint(), ticket), buffer, known })
+    }
+}
+
+impl<'scope, T> ScopedDeviceReceive<'scope, '_, T> {
+    /// Blocks until the data is there, and gives the whole buffer back.
+    ///
+    /// # Errors
+    /// As for the blocking form of the call.
+    pub fn wait(self) -> Result<(Status, DeviceSliceMut<'scope, T>)> {
+        let outcome = self.request.outcome()?;
+        Ok((self.known.unwrap_or_else(|| self.request.scope.channel.status(outcome)), self.buffer))
     }
 }
 

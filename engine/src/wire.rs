@@ -13,7 +13,7 @@ pub(crate) mod kind {
     /// A whole message: its envelope; its bytes.
     pub(crate) const EAGER: u8 = 1;
     /// Announces a longer one: its envelope; an [`Offer`](super::Offer), then a grant to read it
-    /// with, if any. A grant is the name of a link, and a key for that link.
+    /// with, if any. A grant is the name of a link, an offset in a region, and a key to that.
     pub(crate) const OFFER: u8 = 2;
     /// The next bytes of the last offer's eager part: the sender's op, their offset; the bytes.
     pub(crate) const MORE: u8 = 3;

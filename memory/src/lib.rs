@@ -1,8 +1,10 @@
-//! An allocator whose memory the other processes of a host can map, and a cache of registrations.
+//! An allocator whose memory the other processes of a host can map, a cache of registrations, and
+//! the memory of GPUs.
 
 mod allocation;
 mod buffer;
 mod cache;
+pub mod device;
 mod watch;
 
 pub use allocation::{Allocation, kind_of};

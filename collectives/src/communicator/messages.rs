@@ -4,6 +4,7 @@ use bytemuck::Pod;
 #[cfg(doc)]
 use weftlink_engine::Error;
 use weftlink_engine::{Counters, OwnedBuffer, Request, Result, Scope, Source, Status, Tag};
+use weftlink_memory::device::{DeviceSlice, DeviceSliceMut};
 
 use super::Communicator;
 
@@ -35,6 +36,32 @@ impl Communicator {
         tag: impl Into<Tag>,
     ) -> Result<Status> {
         self.channel.recv(bytemuck::cast_slice_mut(buffer), source.into(), tag.into())
+    }
+
+    /// A [`send`](Self::send) from device memory. The receiver's may be of any kind.
+    ///
+    /// # Errors
+    /// As for that call, or [`Error::System`] if the GPU fails.
+    pub fn send_device<'a, T: Pod>(
+        &self,
+        data: impl Into<DeviceSlice<'a, T>>,
+        to: usize,
+        tag: u64,
+    ) -> Result<()> {
+        self.channel.send_device(data.into(), to, tag)
+    }
+
+    /// A [`recv`](Self::recv) into device memory. When it returns, the GPU can see the bytes.
+    ///
+    /// # Errors
+    /// As for that call, or [`Error::System`] if the GPU fails.
+    pub fn recv_device<'a, T: Pod>(
+        &self,
+        buffer: impl Into<DeviceSliceMut<'a, T>>,
+        source: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<Status> {
+        self.channel.recv_device(buffer.into(), source.into(), tag.into())
     }
 
     /// Waits for a message and describes it, without receiving it.

@@ -51,7 +51,13 @@ impl Endpoint {
     /// Ends all use of a withdrawn operation's buffer, at the price of its peer's link if need be.
     pub fn force_end(&mut self, ticket: Ticket) {
         self.withdraw(ticket);
+        self.end_access(ticket);
+        self.detach(ticket, None);
+    }
+
+    pub(super) fn end_access(&mut self, ticket: Ticket) {
         self.core.stop_awaiting_halt(ticket.id());
+        self.core.wait_for_copies(ticket.id());
         let Some(op) = self.core.ops.table.get_mut(ticket.id()) else { return };
         let (peer, in_use) = (op.peer, op.is_transferring());
         if let Some(mut extra) = op.extra.take() {
@@ -62,7 +68,6 @@ impl Endpoint {
             let error = stalled.lost("its link was closed to end a transfer that had stalled");
             self.lose_peer(peer, error, true);
         }
-        self.detach(ticket, None);
     }
 
     /// Fails every operation of a context from `first_tag` on, now and later, here and at each

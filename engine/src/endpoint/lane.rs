@@ -10,10 +10,15 @@ use super::counters::Registration;
 use super::handshake::Handshake;
 use super::loopback::Loopback;
 use super::pinning::{Pin, Pins};
+use super::placement::{Reach, SLOT_LEN};
 use super::reorder::Reorder;
 
 /// The lane on which an endpoint talks to itself.
 pub(super) const LOOPBACK: usize = 0;
+
+pub(super) const SHORTEST_EAGER_LIMIT: usize = 128 << 10;
+const LONGEST_EAGER_LIMIT: usize = 256 << 10;
+const _: () = assert!(LONGEST_EAGER_LIMIT <= SLOT_LEN, "a whole message is staged at once");
 
 /// How many idle polls a lane gets after its last use.
 const WARM_POLLS: u32 = 4096;
@@ -35,6 +40,7 @@ pub(super) struct Lane {
     pub(super) pins: Pins,
     /// The pump empties it.
     pub(super) registered: Vec<Registration>,
+    pub(super) reach: Reach,
 }
 
 #[derive(Default)]
@@ -71,12 +77,15 @@ impl Lane {
             cooling: 1,
             links: Vec::new(),
             fragment: max_payload / 64 * 64,
-            eager_limit: in_flight.clamp(128 << 10, 256 << 10).next_power_of_two(),
+            eager_limit: in_flight
+                .clamp(SHORTEST_EAGER_LIMIT, LONGEST_EAGER_LIMIT)
+                .next_power_of_two(),
             attributes,
             open_links: 0,
             backend,
             pins: Pins::new(pinning),
             registered: Vec::new(),
+            reach: Reach::default(),
         }
     }
 

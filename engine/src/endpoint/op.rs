@@ -7,6 +7,7 @@ use slotmap::Key as _;
 use super::bulk::{Asking, Exposure, Grant, Reading, Supplying, WholePins};
 pub(super) use super::op_table::OpId;
 use super::op_table::OpTable;
+use super::placement::{Placement, Registrations, Stagings};
 use super::rma::WindowQuery;
 use super::trace::Traced;
 use super::{Combine, Endpoint, Envelope, PeerId};
@@ -103,6 +104,7 @@ pub(super) struct Op {
 pub(super) struct Extra {
     pub(super) error: Option<Error>,
     pub(super) waker: Option<Waker>,
+    pub(super) placement: Placement,
     pub(super) pins: WholePins,
     /// For the sender: its buffer, as the receiver may read it.
     pub(super) offered: Option<(Exposure, Grant)>,
@@ -176,7 +178,7 @@ impl Op {
     /// The bytes from `start`, up to `end` and at most `fragment` of them.
     ///
     /// # Safety
-    /// The op has not ended, and the slice is gone before it does.
+    /// The op has not ended, and the slice is gone before it does. Its buffer is host memory.
     pub(super) unsafe fn fragment<'a>(
         &self,
         start: usize,
@@ -191,6 +193,9 @@ impl Op {
 
 #[derive(Default)]
 pub(super) struct Ops {
+    /// Before `detached`, so that the copies have ended before their buffers are freed.
+    pub(super) stagings: Stagings,
+    pub(super) registrations: Registrations,
     pub(super) table: OpTable,
     /// Ops whose outcome nobody will take, with the buffers to free after them.
     pub(super) detached: Vec<(OpId, Option<Box<dyn Send>>)>,

@@ -46,7 +46,7 @@ impl OpId {
     }
 
     #[inline(always)]
-    fn index(self) -> usize {
+    pub(super) fn index(self) -> usize {
         self.0 as u32 as usize
     }
 }

@@ -71,6 +71,8 @@ impl Endpoint {
                 lane.warm();
             }
         }
+        // The pump does it too, but only while their peers are there.
+        found |= self.core.ops.stagings.is_busy() && self.core.reap_copies();
         self.choose_lanes_to_poll();
         self.poll_every_lane();
         if !self.core.ops.detached.is_empty() {
@@ -79,6 +81,7 @@ impl Endpoint {
         if now.saturating_duration_since(self.last_watched) >= WATCH_EVERY {
             self.last_watched = now;
             self.watch_groups();
+            self.core.ops.registrations.maintain(&mut self.lanes);
             self.drop_strangers(now);
             weftlink_tracing::look_for_daemon();
         }
@@ -108,7 +111,12 @@ impl Endpoint {
     /// Prepares to sleep, and adds the descriptors to sleep on. Returns `None` if there is work to
     /// do first, and otherwise whether those descriptors cover every lane.
     pub(crate) fn arm(&mut self, handles: &mut impl Extend<RawFd>) -> Option<bool> {
-        let mut covered = true;
+        if self.core.ops.stagings.is_busy()
+            && (self.core.reap_copies() || self.core.ops.stagings.is_busy())
+        {
+            return None;
+        }
+        let mut covered = !self.core.ops.stagings.has_queue();
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             let handle = lane.transport.wait_handle().map(|handle| handle.as_raw_fd());
             if handle.is_none() && index != LOOPBACK {

@@ -184,12 +184,13 @@ impl Endpoint {
     /// Serves every active peer. Returns whether anything was sent.
     #[inline(never)]
     pub(super) fn pump(&mut self) -> bool {
-        let mut happened = false;
+        let mut happened = self.core.ops.stagings.is_busy() && self.core.reap_copies();
         let mut index = 0;
         while let Some(&id) = self.core.active.get(index) {
             let (sent, busy) = self.pump_peer(id, false);
             happened |= sent;
-            if busy {
+            // An active peer keeps the copies polled.
+            if busy || self.core.ops.stagings.is_busy() {
                 index += 1;
             } else {
                 self.core.peers[id].active = false;

@@ -2,7 +2,7 @@
 
 use super::bulk::Grant;
 use super::matching::{Announcement, op_takes};
-use super::op::{Op, OpId, Role, Stage};
+use super::op::{Op, OpId, Ops, Role, Stage};
 use super::peer::{self, State};
 use super::pump::Urgent;
 
@@ -36,6 +36,7 @@ pub struct Sink {
 
 impl Op {
     /// Puts some of a message in place, and counts it. Returns whether the message is now whole.
+    /// This and the next are for host memory.
     #[inline(always)]
     fn place(&mut self, offset: usize, bytes: &[u8]) -> Result<bool, Fault> {
         if bytes.len() > self.len - self.moved {
@@ -48,7 +49,7 @@ impl Op {
 
     /// The op must not have ended.
     #[inline(always)]
-    pub(super) fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
+    fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
         if offset > self.len || bytes.len() > self.len - offset {
             return Err(TOO_MUCH);
         }
@@ -81,6 +82,18 @@ impl Endpoint {
     /// ticket cancelled.
     #[inline(always)]
     pub unsafe fn post_receive(&mut self, selector: Selector, sink: Sink) -> Result<Ticket> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post_receive_and(selector, sink, |_, _| {}) }
+    }
+
+    /// The same, with a `prepare` that sees the op before any message does.
+    #[inline(always)]
+    pub(super) unsafe fn post_receive_and(
+        &mut self,
+        selector: Selector,
+        sink: Sink,
+        prepare: impl FnOnce(&mut Ops, OpId),
+    ) -> Result<Ticket> {
         let envelope =
             Envelope { context: selector.context, tag: selector.tag.unwrap_or(0), stamp: 0 };
         self.core.check_context(envelope.context, envelope.tag)?;
@@ -91,11 +104,13 @@ impl Endpoint {
             move || Op { combine, ..Op::new(role, from, envelope, buffer.cast(), buffer.len()) };
         if let Some((from, index)) = self.core.find_unexpected(&selector) {
             let id = self.core.ops.insert(op)?;
+            prepare(&mut self.core.ops, id);
             self.receive_unexpected(id, from, index);
             return Ok(Ticket::of(id));
         }
         self.expect_from(&selector)?;
         let id = self.core.ops.insert(op)?;
+        prepare(&mut self.core.ops, id);
         self.core.enqueue_posted(id);
         if trace::is_on() {
             self.core.trace_begin(id);
@@ -197,11 +212,13 @@ impl Core {
         (op.stage, op.peer, op.envelope, op.len) =
             (Stage::Started, from, message.envelope, message.len);
         (op.eager, op.partner) = (message.eager, message.partner);
-        if op.place(0, data)? {
-            self.ops.succeed(id);
+        if op.extra.is_some() {
+            self.place(id, 0, data)?;
+        } else if op.place(0, data)? {
+            (op.stage, self.ops.stirred) = (Stage::Ended, true);
             return Ok(());
         }
-        let peer = &mut self.peers[from];
+        let (Some(op), peer) = (self.ops.live(id), &mut self.peers[from]) else { return Ok(()) };
         if op.moved < op.eager {
             peer.arriving = Some((op.partner, id));
         }
@@ -333,9 +350,26 @@ impl Core {
     }
 
     pub(super) fn place(&mut self, id: OpId, offset: usize, data: &[u8]) -> Result<(), Fault> {
-        if self.ops.live(id).map_or(Ok(false), |op| op.place(offset, data))? {
+        let Some(op) = self.ops.live(id) else { return Ok(()) };
+        op.moved = Some(op.moved + data.len()).filter(|&moved| moved <= op.len).ok_or(TOO_MUCH)?;
+        let is_whole = op.moved == op.len;
+        self.write_at(id, offset, data)?;
+        if is_whole {
             self.finish_receive(id);
         }
+        Ok(())
+    }
+
+    /// The op must not have ended.
+    pub(super) fn write_at(&mut self, id: OpId, offset: usize, data: &[u8]) -> Result<(), Fault> {
+        let op = &mut self.ops.table[id];
+        if op.gpu().is_none() {
+            return op.write_at(offset, data);
+        }
+        op.len.checked_sub(offset).filter(|&room| data.len() <= room).ok_or(TOO_MUCH)?;
+        let from = op.peer;
+        self.ops.stage_incoming(id, offset, data);
+        self.activate(from);
         Ok(())
     }
 }

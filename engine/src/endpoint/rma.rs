@@ -13,7 +13,7 @@ use weftlink_transport::{Access, Atomic, Capabilities, Key, Memory, RegionId, Re
 use super::op::{Op, OpId, Role, Stage};
 use super::pump::{Bulk, Busy, Pump};
 use super::rails::Route;
-use super::{Core, Endpoint, Envelope, Fault, PeerId, Ticket};
+use super::{Core, Endpoint, Envelope, Fault, PeerId, RawBuffer, Ticket};
 use crate::wire::{self, Header, Query, kind, verdict};
 use crate::{Error, Result};
 
@@ -136,25 +136,25 @@ impl Endpoint {
         &mut self,
         place: Place,
         query: Option<WindowQuery>,
-        buffer: *mut [u8],
+        buffer: RawBuffer,
     ) -> Result<Ticket> {
         let envelope = Envelope { context: 0, tag: place.window, stamp: place.offset as u64 };
         let role = query.map_or(Role::Put, Role::Query);
-        self.queue(Op::new(role, place.peer, envelope, buffer.cast(), buffer.len()), false)
+        let op = Op::new(role, place.peer, envelope, buffer.bytes.cast(), buffer.bytes.len());
+        self.queue_placed(op, buffer)
     }
 }
 
 impl Pump<'_> {
     /// A put lands as it arrives, so it needs no credit.
     pub(super) fn put(&mut self, id: OpId) -> Result<bool, Busy> {
-        while let op = &self.ops.table[id]
-            && op.moved < op.len
+        while let Op { envelope, moved, len, .. } = self.ops.table[id]
+            && moved < len
         {
-            let header =
-                Header::new(kind::PUT, op.envelope.tag, op.envelope.stamp + op.moved as u64);
+            let header = Header::new(kind::PUT, envelope.tag, envelope.stamp + moved as u64);
             // SAFETY: the op is live, and the transport copies the fragment.
-            let fragment = unsafe { op.fragment(op.moved, op.len, self.lane().fragment) };
-            let route = if op.len > fragment.len() { Route::Any } else { Route::Main };
+            let fragment = unsafe { self.ops.outgoing(id, moved..len, self.lane().fragment) }?;
+            let route = if len > fragment.len() { Route::Any } else { Route::Main };
             let header = Header { context: (route == Route::Any).into(), ..header };
             self.post_by(route, (header, fragment), Some(id), false)?;
             self.ops.table[id].moved += fragment.len();

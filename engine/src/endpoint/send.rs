@@ -145,18 +145,20 @@ impl Pump<'_> {
             if !self.peer.credit.affords(0) {
                 return Ok(false);
             }
-            let len = op.len;
+            let (len, header, lane) = (op.len, op.envelope.header(kind::EAGER), self.peer.lane);
+            let is_direct = op.extra.is_some() && op.is_direct((lane, &mut self.lanes[lane]), len);
             if len <= self.lane().fragment.min(self.lane().eager_limit)
                 && self.peer.credit.affords(len)
+                && !is_direct
             {
-                // SAFETY: the op ends only after the post.
-                let data = unsafe { op.fragment(0, len, len) };
-                self.post(op.envelope.header(kind::EAGER), data, Some(id), false)?;
+                // SAFETY: the op is live, and the transport copies the bytes.
+                let data = unsafe { self.ops.outgoing(id, 0..len, len) }?;
+                self.post(header, data, Some(id), false)?;
                 self.peer.credit.spend(len);
                 self.ops.succeed(id);
                 return Ok(true);
             }
-            self.offer(id)?;
+            self.offer(id, is_direct)?;
         }
         let Op { moved: mut next, eager, .. } = self.ops.table[id];
         let route = if eager >= SHORTEST_STRIPED { Route::Any } else { Route::Main };
@@ -167,10 +169,11 @@ impl Pump<'_> {
         Ok(true)
     }
 
-    fn offer(&mut self, id: OpId) -> Result<(), Busy> {
-        let grant = self.grant_to_read(id);
+    /// A direct one has no eager part and no grant, so that all of it is written.
+    fn offer(&mut self, id: OpId, is_direct: bool) -> Result<(), Busy> {
+        let grant = if is_direct { wire::Payload::new() } else { self.grant_to_read(id) };
         let op = &self.ops.table[id];
-        let eager = op.len.min(self.lane().eager_limit);
+        let eager = if is_direct { 0 } else { op.len.min(self.lane().eager_limit) };
         let eager = if grant.is_empty() && self.peer.credit.affords(eager) { eager } else { 0 };
         let payload = wire::join(&Offer { op: id.bits(), len: op.len, eager }, &grant);
         self.post(op.envelope.header(kind::OFFER), &payload, Some(id), eager > 0)?;
@@ -190,12 +193,13 @@ impl Pump<'_> {
     ) -> Result<(), Busy> {
         while *next < end {
             // SAFETY: the op is live, and the transport copies the fragment.
-            let fragment = unsafe { self.ops.table[id].fragment(*next, end, self.lane().fragment) };
+            let fragment = unsafe { self.ops.outgoing(id, *next..end, self.lane().fragment) }?;
             let header = Header { stamp: *next as u64, ..header };
             self.post_by(route, (header, fragment), Some(id), false)?;
             *next += fragment.len();
             self.ops.table[id].moved += fragment.len();
         }
+        self.ops.release_staged(id);
         Ok(())
     }
 }

@@ -26,6 +26,11 @@ impl PinningLimits {
         Self::under(memlock_limit(), settings)
     }
 
+    /// Whether anything may stay registered between transfers.
+    pub fn keeps_any(self) -> bool {
+        self.cached > 0
+    }
+
     pub(super) fn under(memlock: Option<usize>, settings: &Settings) -> Result<Self, SettingError> {
         // The rest is for the transports' own buffers, and for transfers that are not cached.
         let default = memlock.map_or(usize::MAX, |limit| limit / 4);

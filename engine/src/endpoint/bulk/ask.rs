@@ -19,7 +19,9 @@ const PARTS_PER_PATH: usize = 3;
 /// that is slower than it claims gets fewer.
 const PART_NS: f64 = 500_000.0;
 const SHORTEST_PART: usize = 64 << 10;
-const PAGE: usize = 4096;
+pub(super) const PAGE: usize = 4096;
+/// Parts are cut at multiples of this, for a GPU may poll flags in lines that are being filled.
+const CUT: usize = 128;
 
 /// What a receive has asked for in parts, and has yet to.
 #[derive(Default)]
@@ -35,14 +37,14 @@ pub(super) struct Part {
     /// Its notification, and what `DATA` calls it. A part that is asked for again gets another.
     pub(super) id: u32,
     range: Range<usize>,
-    link: u64,
+    pub(super) link: u64,
     /// How much of it has arrived.
     arrived: usize,
     pub(super) exposure: Exposure,
 }
 
 impl Part {
-    fn is_whole(&self) -> bool {
+    pub(super) fn is_whole(&self) -> bool {
         self.arrived == self.range.len()
     }
 }
@@ -50,11 +52,16 @@ impl Part {
 impl Pump<'_> {
     /// Asks for a stream, unless parts would be faster. Returns whether they would.
     pub(super) fn accept(&mut self, id: OpId) -> Result<bool, Busy> {
-        let (op, lane) = (&mut self.ops.table[id], &self.lanes[self.peer.lane]);
+        let op = &mut self.ops.table[id];
         let rest = op.eager..op.len;
-        let in_parts = op.combine.is_none()
-            && lane.one_sided_is_faster(rest.len())
-            && lane.can_expose(&MemoryKind::Host, Access::WRITE);
+        let is_direct = |path: Path| op.is_direct((path.lane, &mut self.lanes[path.lane]), op.len);
+        let is_direct = self.peer.paths().any(is_direct);
+        let lane = &self.lanes[self.peer.lane];
+        let in_parts = is_direct
+            || op.combine.is_none()
+                && op.gpu().is_none()
+                && lane.one_sided_is_faster(rest.len())
+                && lane.can_expose(&MemoryKind::Host, Access::WRITE);
         if in_parts {
             op.extra().asking.unasked.push(rest);
         } else {
@@ -99,19 +106,27 @@ impl Pump<'_> {
     fn ask_for_a_part(&mut self, id: OpId) -> bool {
         let op = &mut self.ops.table[id];
         let (accept, rest) = (Header::new(kind::ACCEPT, op.partner, id.bits()), op.len - op.eager);
-        let Asking { parts, unasked, halvings, .. } = &op.extra().asking;
+        let Some(Asking { parts, unasked, halvings, .. }) =
+            op.extra.as_ref().map(|extra| &extra.asking)
+        else {
+            return false;
+        };
         let (Some(unasked), is_idle) = (unasked.last().cloned(), parts.is_empty()) else {
             return false;
         };
         let load = |path: &Path| parts.iter().filter(|part| part.link == path.name).count();
-        let path = self.peer.paths().min_by_key(|path| (load(path), path.lane));
+        let reaches = |path: &Path| {
+            op.gpu().is_none() || op.is_direct((path.lane, &mut self.lanes[path.lane]), op.len)
+        };
+        let path = self.peer.paths().filter(reaches).min_by_key(|path| (load(path), path.lane));
         if path.is_some_and(|path| load(&path) == PARTS_PER_PATH) {
             return false;
         }
 
         let (halvings, mut range, mut exposed) = (*halvings, unasked.clone(), None);
         if let Some(path) = path {
-            let len = (self.part_len(path, rest).min(rest) >> halvings).max(1);
+            let len = self.part_len(path, rest).min(rest.next_multiple_of(CUT)) >> halvings;
+            let len = if len < CUT { len.max(1) } else { len / CUT * CUT };
             range.end = range.end.min(range.start + len);
             // Never as shared memory: a peer's mapping of a caller's buffer could not be taken back.
             // SAFETY: the op is live, and keeps the exposure until it is cleaned up.
@@ -182,7 +197,7 @@ impl Core {
         }
         part.arrived += data.len();
         let whole = part.is_whole().then(|| part.range.len());
-        op.write_at(offset, data)?;
+        self.write_at(id, offset, data)?;
         if let Some(len) = whole {
             self.peers[from].invitations.remove(&header.context);
             self.count_part(id, len);
@@ -225,6 +240,9 @@ impl Core {
         if op.extra.as_ref().is_some_and(|extra| extra.asking.owes_done) {
             let done = Header::new(kind::DONE, op.partner, verdict::SUCCESS.into());
             self.tell(op.peer, done, &[], Some(id));
+        }
+        if self.ops.finish_on_device(id) {
+            self.activate(self.ops.table[id].peer);
         }
         self.ops.succeed(id);
     }

@@ -1,6 +1,7 @@
 //! Lending an op's buffer to a fabric, and taking it back.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use smallvec::SmallVec;
 use weftlink_transport::{Access, Capabilities, Local, Memory, MemoryKind, RegionId};
@@ -11,6 +12,7 @@ use crate::endpoint::lane::Lane;
 use crate::endpoint::op::{Extra, Op};
 use crate::endpoint::peer::Path;
 use crate::endpoint::pinning::Pin;
+use crate::endpoint::placement::Home;
 use crate::endpoint::{Endpoint, PeerId};
 
 /// The pins of an op's whole buffer, by lane. `None` is one that could not be had.
@@ -18,16 +20,28 @@ use crate::endpoint::{Endpoint, PeerId};
 pub(in crate::endpoint) struct WholePins(SmallVec<[(usize, Option<Pin>); 1]>);
 
 /// Part of a buffer that a peer may read or write.
-pub(in crate::endpoint) struct Exposure {
-    lane: usize,
-    region: RegionId,
-    pin: Option<Pin>,
+pub(in crate::endpoint) enum Exposure {
+    Own {
+        lane: usize,
+        region: RegionId,
+        pin: Option<Pin>,
+    },
+    /// With a key to all of a promised home, which other ops share.
+    Shared {
+        lane: usize,
+        home: Rc<Home>,
+    },
 }
 
 impl Exposure {
     pub(super) fn revoke(self, lanes: &mut [Lane]) {
-        lanes[self.lane].transport.deregister(self.region);
-        lanes[self.lane].unpin(self.pin);
+        match self {
+            Self::Own { lane, region, pin } => {
+                lanes[lane].transport.deregister(region);
+                lanes[lane].unpin(pin);
+            }
+            Self::Shared { lane, home } => home.return_key(lane),
+        }
     }
 }
 
@@ -42,6 +56,11 @@ impl Op {
         (index, lane): (usize, &mut Lane),
         range: &Range<usize>,
     ) -> Option<(RegionId, Option<Pin>)> {
+        if let Some(region) = self.home().and_then(|home| home.region((index, lane))) {
+            return Some((region, None));
+        } else if self.gpu().is_some() {
+            return None;
+        }
         let (buffer, len) = (self.buffer, self.len);
         let whole = &mut self.extra().pins.0;
         if len <= lane.pins.largest_piece() && whole.iter().all(|(lane, _)| *lane != index) {
@@ -68,7 +87,7 @@ impl Op {
     ) -> Option<(Local, Option<Pin>)> {
         let address = self.buffer.wrapping_add(range.start);
         let local = Local { address, len: range.len(), region: None };
-        if !lanes[lane].attributes.needs_local_region {
+        if !lanes[lane].attributes.needs_local_region && self.gpu().is_none() {
             return Some((local, None));
         }
         // SAFETY: the caller's promise.
@@ -87,21 +106,42 @@ impl Op {
         access: Access,
     ) -> Option<(Exposure, Grant)> {
         let lane = &mut lanes[path.lane];
+        let bytes =
+            std::ptr::slice_from_raw_parts_mut(self.buffer.wrapping_add(range.start), range.len());
+        if let Some(home) = self.home().filter(|_| access == Access::WRITE).cloned()
+            && home.region((path.lane, lane)).is_some()
+        {
+            self.expect_remote_writes();
+            let (exposure, offset, key) = if home.is_promised() {
+                let (offset, key) =
+                    (home.offset_of(bytes.cast()), home.lend_key((lane, path), self.peer)?);
+                (Exposure::Shared { lane: path.lane, home }, offset, key)
+            } else {
+                // SAFETY: the caller's promise.
+                let (region, key) = unsafe { home.expose((lane, path), bytes) }?;
+                (Exposure::Own { lane: path.lane, region, pin: None }, 0, key)
+            };
+            return Some((exposure, Grant { link: path.name, offset, key }));
+        } else if self.gpu().is_some() {
+            return None;
+        }
         let (mut within, mut pin) = (None, None);
         if lane.has(Capabilities::NEST) && lane.can_expose(&kind, access) {
             // SAFETY: the caller's promise.
             let pinned = unsafe { self.pin((path.lane, lane), range) }?;
             (within, pin) = (Some(pinned.0), pinned.1);
         }
-        let memory =
-            Memory { address: self.buffer.wrapping_add(range.start), len: range.len(), kind };
+        let memory = Memory { address: bytes.cast(), len: bytes.len(), kind };
         // SAFETY: the caller's promise.
         let Some((region, key)) = (unsafe { lane.expose(&memory, within, access, path.link) })
         else {
             lane.unpin(pin);
             return None;
         };
-        Some((Exposure { lane: path.lane, region, pin }, Grant { link: path.name, key }))
+        Some((
+            Exposure::Own { lane: path.lane, region, pin },
+            Grant { link: path.name, offset: 0, key },
+        ))
     }
 }
 
@@ -111,11 +151,23 @@ impl Endpoint {
         if let Some((exposure, _)) = extra.offered.take() {
             exposure.revoke(&mut self.lanes);
         }
+        let mut still_open = Vec::new();
         for part in extra.asking.parts.drain(..) {
             if let Some(peer) = self.core.peers.get_mut(peer) {
                 peer.invitations.remove(&part.id);
+                if let Exposure::Shared { lane, home } = &part.exposure
+                    && !part.is_whole()
+                    && peer.path_named(part.link).is_some()
+                {
+                    still_open.push((*lane, home.clone()));
+                }
             }
             part.exposure.revoke(&mut self.lanes);
+        }
+        if !still_open.iter().all(|(lane, home)| home.revoke_keys((*lane, &mut self.lanes[*lane])))
+        {
+            let cause = "its link was closed to end a transfer into registered memory";
+            self.lose_peer(peer, self.core.peers[peer].lost(cause), true);
         }
     }
 
@@ -136,6 +188,9 @@ impl Endpoint {
         for (lane, pin) in extra.pins.0 {
             self.lanes[lane].unpin(pin);
         }
+        if extra.placement.home.take().is_some() {
+            self.core.ops.registrations.release_retired(&mut self.lanes);
+        }
         extra.error.map_or(Ok(()), Err)
     }
 }
@@ -147,6 +202,8 @@ pub(super) struct Loan {
     pin: Option<Pin>,
     pub(super) remote: weftlink_transport::RemoteId,
     pub(super) mapped: Option<std::ptr::NonNull<u8>>,
+    /// Where the bytes start in the remote region.
+    pub(super) offset: usize,
 }
 
 impl Loan {
@@ -157,19 +214,20 @@ impl Loan {
     pub(super) unsafe fn new(
         (lanes, path): (&mut [Lane], Path),
         (op, range): (&mut Op, &Range<usize>),
-        key: &[u8],
+        &Grant { offset, ref key, .. }: &Grant,
         access: Access,
     ) -> Option<Self> {
         let lane = Some(&mut lanes[path.lane]).filter(|lane| lane.can_take_buffers_back())?;
         let remote = lane.transport.import(path.link, key).ok()?;
-        let is_enough = remote.access.contains(access) && remote.len >= range.len();
+        let is_enough = remote.access.contains(access)
+            && remote.len.checked_sub(offset).is_some_and(|room| room >= range.len());
         // SAFETY: the caller's promise.
         let local = is_enough.then(|| unsafe { op.local(lanes, path.lane, range) });
         let Some((local, pin)) = local.flatten() else {
             lanes[path.lane].transport.release(remote.id);
             return None;
         };
-        Some(Self { path, local, pin, remote: remote.id, mapped: remote.mapped })
+        Some(Self { path, local, pin, remote: remote.id, mapped: remote.mapped, offset })
     }
 
     pub(super) fn give_back(self, lanes: &mut [Lane]) {

@@ -32,6 +32,8 @@ use crate::wire::{self, Header, kind, verdict};
 #[derive(Clone)]
 pub(super) struct Grant {
     pub(super) link: u64,
+    /// Where the bytes start in the key's region.
+    pub(super) offset: usize,
     pub(super) key: Key,
 }
 
@@ -42,12 +44,16 @@ impl Grant {
         if bytes.is_empty() {
             return Ok(None);
         }
-        let (link, key) = wire::split(bytes).ok_or(MALFORMED)?;
-        Ok(Some(Box::new(Self { link, key: Key::try_from(key).or(Err(MALFORMED))? })))
+        let ([link, offset], key) = wire::split::<[u64; 2]>(bytes).ok_or(MALFORMED)?;
+        Ok(Some(Box::new(Self {
+            link,
+            offset: offset as usize,
+            key: Key::try_from(key).or(Err(MALFORMED))?,
+        })))
     }
 
     pub(super) fn to_bytes(&self) -> wire::Payload {
-        wire::join(&self.link, &self.key)
+        wire::join(&[self.link, self.offset as u64], &self.key)
     }
 }
 
@@ -55,6 +61,7 @@ impl Pump<'_> {
     /// Does what a matched receive can do now to get the rest of its message.
     pub(super) fn fetch(&mut self, id: OpId) -> Result<(), Busy> {
         let Some(stage) = self.ops.live(id).map(|op| op.stage) else { return Ok(()) };
+        self.ops.find_home(id);
         if stage == Stage::Started && (self.read_rest(id)? || !self.accept(id)?) {
             return Ok(());
         }

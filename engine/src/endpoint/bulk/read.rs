@@ -2,6 +2,7 @@
 
 use weftlink_transport::{Access, Capabilities, Local, MemoryKind};
 
+use super::ask::PAGE;
 use super::loans::Loan;
 use crate::endpoint::op::{OpId, Stage};
 use crate::endpoint::pump::{Busy, Pump};
@@ -21,6 +22,7 @@ impl Pump<'_> {
     pub(in crate::endpoint) fn grant_to_read(&mut self, id: OpId) -> Payload {
         let op = &mut self.ops.table[id];
         if op.len > self.lanes[self.peer.lane].eager_limit
+            && op.gpu().is_none()
             && op.extra.as_ref().is_none_or(|extra| extra.offered.is_none())
             && let Some(path) = self.peer.main_path()
         {
@@ -56,27 +58,31 @@ impl Pump<'_> {
             self.ops.table[id].extra().reading = self.reduce_from_mapping(id, grant);
         } else if let Some(grant) = grant
             && let Some(path) = self.peer.path_named(grant.link)
+            // Some drivers deliver a very short read with the CPU, and the last piece could be one.
+            && (op.gpu().is_none() || (PAGE..=self.lanes[path.lane].attributes.max_transfer).contains(&op.len))
         {
             let rest = op.eager..op.len;
             // SAFETY: the op is live.
-            let loan =
-                unsafe { Loan::new((self.lanes, path), (op, &rest), &grant.key, Access::READ) };
-            op.extra().reading =
-                loan.map(|loan| Reading { loan, posted: 0, failed: false, probe: None });
+            let loan = unsafe { Loan::new((self.lanes, path), (op, &rest), &grant, Access::READ) };
+            if loan.is_some() {
+                op.expect_remote_writes();
+            }
+            op.extra().reading = loan.map(|loan| Reading { loan, posted: 0, failed: false, probe: None });
         }
 
         while let Some(reading) = self.ops.table[id].reading()
             && !reading.failed
             && reading.posted < reading.loan.local.len
         {
-            let Loan { path, local, remote, .. } = reading.loan;
+            let Loan { path, local, remote, offset, .. } = reading.loan;
             let lane = &mut self.lanes[path.lane];
             let len = (local.len - reading.posted).min(lane.attributes.max_transfer);
             let piece = Local { address: local.address.wrapping_add(reading.posted), len, ..local };
             lane.warm();
             let post = self.peer.path_named(path.name).and_then(|_| {
                 // SAFETY: the op is held until the read ends, or its link is aborted.
-                unsafe { lane.transport.read(piece, remote, reading.posted, id.token()) }.ok()
+                unsafe { lane.transport.read(piece, remote, offset + reading.posted, id.token()) }
+                    .ok()
             });
             reading.failed = post.is_none();
             if let Some(post) = post {
@@ -90,7 +96,7 @@ impl Pump<'_> {
         }
 
         let op = &mut self.ops.table[id];
-        if op.holds > 0 {
+        if op.holds > 0 && op.reading().is_some() {
             // The last completion fetches again.
             return Ok(true);
         }
@@ -103,6 +109,7 @@ impl Pump<'_> {
         if !failed {
             let done = Header::new(kind::DONE, op.partner, verdict::SUCCESS.into());
             self.tell(done, Payload::new(), Some(id));
+            self.ops.finish_on_device(id);
             self.ops.succeed(id);
         } else if probe.is_some() {
             self.ops.table[id].stage = Stage::Accepted;

@@ -109,9 +109,10 @@ impl Pump<'_> {
         let path = self.peer.path_named(grant.link);
         let path = path.filter(|path| range.len() <= self.lanes[path.lane].attributes.max_transfer);
         if let (Some(path), None) = (path, loan) {
-            let key = grant.key.clone();
+            let grant = Grant::clone(grant);
             // SAFETY: the op is live, and `on_accept` checked the range.
-            let loan = unsafe { Loan::new((self.lanes, path), (op, &range), &key, Access::WRITE) };
+            let loan =
+                unsafe { Loan::new((self.lanes, path), (op, &range), &grant, Access::WRITE) };
             let starts = loan.is_some();
             op.extra().supplying.writes[slot].loan = loan;
             if starts && weftlink_tracing::is_on() {
@@ -120,11 +121,12 @@ impl Pump<'_> {
         }
         let op = &mut self.ops.table[id];
         let loan = op.extra().supplying.writes[slot].loan.as_ref().filter(|_| path.is_some());
-        let post = loan.and_then(|&Loan { path, local, remote, .. }| {
+        let post = loan.and_then(|&Loan { path, local, remote, offset, .. }| {
             let lane = &mut self.lanes[path.lane];
             lane.warm();
             // SAFETY: the op is held until the write ends, or its link is aborted.
-            unsafe { lane.transport.write(local, remote, 0, Some(part), id.token_of(slot)) }.ok()
+            unsafe { lane.transport.write(local, remote, offset, Some(part), id.token_of(slot)) }
+                .ok()
         });
         self.note(post.unwrap_or(Post::Done), Some(id))?;
         if let Some(path) = path.filter(|_| post.is_some()) {
