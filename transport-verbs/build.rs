@@ -5,7 +5,7 @@ use std::path::PathBuf;
 /// Each must be in the library for it to load. The newest came with rdma-core 35.
 const FUNCTIONS: &str = "_ibv_query_gid_ex|ibv_(\
     (get|free)_device_list|(open|close|query)_device|query_port|(alloc|dealloc)_pd|\
-    reg_mr_iova2|dereg_mr|(create|destroy)_(comp_channel|cq|srq|qp|ah)|modify_qp|\
+    reg_mr_iova2|reg_dmabuf_mr|dereg_mr|(create|destroy)_(comp_channel|cq|srq|qp|ah)|modify_qp|\
     get_(cq|async)_event|ack_cq_events|ack_async_event|fork_init|is_fork_initialized|\
     (wc_status|event_type|port_state)_str)";
 

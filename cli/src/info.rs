@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use weftlink::transport::Options;
 use weftlink::transport::settings::Settings;
 
-use crate::backends;
 use crate::error::Result;
 use crate::output::Output;
+use crate::{backends, gpus};
 
 pub(crate) fn execute() -> Result<ExitCode> {
     let mut options = Options::default();
@@ -28,5 +28,6 @@ pub(crate) fn execute() -> Result<ExitCode> {
     for name in backends::left_out() {
         output.line(format_args!("{name}: unavailable: {}", backends::why_left_out(name)));
     }
+    gpus::describe(&options, &mut output);
     output.finish().map(|()| ExitCode::SUCCESS)
 }

@@ -4,6 +4,7 @@ mod backends;
 mod bench;
 mod check;
 mod error;
+mod gpus;
 mod info;
 mod job;
 mod launch;

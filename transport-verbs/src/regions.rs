@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use slotmap::{DefaultKey, Key as _, KeyData, SlotMap};
 use weftlink_transport::{
-    Access, Error, ErrorKind, Key, LinkId, Local, Memory, RegionId, Remote, RemoteId, Result,
+    Access, Error, ErrorKind, Key, LinkId, Local, Memory, MemoryKind, RegionId, Remote, RemoteId,
+    Result,
 };
 
 use crate::ibv::{Domain, Registration, sys};
@@ -97,14 +98,22 @@ impl Regions {
         let base = choose_base(memory.address as u64, access)?;
         // SAFETY: the caller's promise. The device writes locally only where a post tells it to.
         let register = |flags| unsafe {
-            Registration::new(&self.domain, (memory.address, memory.len), base, flags)
+            match memory.kind {
+                MemoryKind::DmaBuf { file, offset } => {
+                    Registration::of_dma_buf(&self.domain, (file, offset, memory.len), base, flags)
+                }
+                _ => Registration::new(&self.domain, (memory.address, memory.len), base, flags),
+            }
         };
-        let mut takes_windows = access.is_empty() && self.windows.is_some();
+        let is_host = matches!(memory.kind, MemoryKind::Host | MemoryKind::Shared { .. });
+        // The kernel allows no window on a dma-buf.
+        let is_dma_buf = matches!(memory.kind, MemoryKind::DmaBuf { .. });
+        let mut takes_windows = access.is_empty() && self.windows.is_some() && !is_dma_buf;
         let binding = if takes_windows { sys::IBV_ACCESS_MW_BIND } else { 0 };
         let registration = register(flags | binding | sys::IBV_ACCESS_LOCAL_WRITE)
             .or_else(|cause| match cause.raw_os_error() {
                 // Read-only memory can still be a source. To the kernel, a window is a writer.
-                Some(libc::EFAULT) if Access::READ.contains(access) => {
+                Some(libc::EFAULT) if is_host && Access::READ.contains(access) => {
                     takes_windows = false;
                     register(flags)
                 }

@@ -9,7 +9,7 @@ use weftlink_transport::{
 };
 
 use crate::config::Config;
-use crate::ibv::{Domain, sys};
+use crate::ibv::{Domain, Registration, sys};
 use crate::links::{Links, Operation, Transfer};
 use crate::port::Port;
 use crate::regions::Regions;
@@ -32,6 +32,9 @@ pub(crate) struct VerbsTransport {
     attributes: Attributes,
     /// What it offers on host memory.
     access: Access,
+    takes_dma_bufs: bool,
+    /// A peer-memory module serves only devices that do their own DMA.
+    takes_peer_memory: bool,
 }
 
 impl VerbsTransport {
@@ -67,14 +70,16 @@ impl VerbsTransport {
         attributes.capabilities.set(Capabilities::NEST, windows.is_some());
         attributes.one_sided_cost =
             with_wire(if windows.is_some() { WINDOW_OVERHEAD } else { REGISTERING_OVERHEAD });
+        let takes_dma_bufs = Registration::takes_dma_bufs(&domain);
+        let takes_peer_memory = !route.context.is_soft_roce();
         let regions = Regions::new(domain, windows, config.ordering_flag());
-        Ok(Self { links, regions, attributes, access })
+        Ok(Self { links, regions, attributes, access, takes_dma_bufs, takes_peer_memory })
     }
 
     fn check_offered(&self, memory: &Memory<'_>, access: Access) -> Result<()> {
         let offered = self.remote_access(&memory.kind);
         if offered.is_empty() || !offered.contains(access) {
-            let cause = format_args!("this port registers only host memory, for {:?}", self.access);
+            let cause = format_args!("this port registers such memory only for {offered:?}");
             return Err(Error::new(ErrorKind::Unsupported, cause));
         }
         Ok(())
@@ -184,6 +189,8 @@ unsafe impl Transport for VerbsTransport {
     fn remote_access(&self, kind: &MemoryKind<'_>) -> Access {
         match kind {
             MemoryKind::Host | MemoryKind::Shared { .. } => self.access,
+            MemoryKind::DmaBuf { .. } if self.takes_dma_bufs => self.access,
+            MemoryKind::Cuda(_) | MemoryKind::Rocm(_) if self.takes_peer_memory => self.access,
             _ => Access::empty(),
         }
     }

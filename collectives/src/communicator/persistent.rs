@@ -5,6 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
 use weftlink_engine::{Error, Request, Result};
+use weftlink_memory::device::{DeviceSlice, DeviceSliceMut};
 use weftlink_transport::MemoryKind;
 
 use super::Communicator;
@@ -64,6 +65,10 @@ fn is_running() -> Error {
     Error::Argument("the persistent collective is running; wait for it first".to_owned())
 }
 
+fn lies_in(memory: &str, call: &str) -> Error {
+    Error::Argument(format!("that buffer lies in {memory} memory; call `{call}`"))
+}
+
 impl<T: Pod, B: OwnedBuffers<T>> Persistent<T, B> {
     /// Starts it on what the input now holds.
     ///
@@ -71,11 +76,12 @@ impl<T: Pod, B: OwnedBuffers<T>> Persistent<T, B> {
     /// [`Error::Argument`] if it has not been waited for since its last start.
     pub fn start(&mut self) -> Result<()> {
         let buffers = self.idle.as_mut().ok_or_else(is_running)?;
-        let mut bound: Bound = self.communicator.bind(&self.collective, &buffers.lend())?;
+        let lent = buffers.lend();
+        let mut bound: Bound = self.communicator.bind(&self.collective, &lent)?;
         bound.call.mapped = self.is_mapped;
         // SAFETY: the request keeps the buffers, untouched, for as long as the ticket is in use.
         self.running = self.idle.take().map(|buffers| unsafe {
-            let ticket = self.communicator.launch(&self.collective, (self.plan, bound));
+            let ticket = self.communicator.launch(&self.collective, (self.plan, bound), lent.gpus);
             Request::adopt(&self.communicator.channel, buffers, Ok(ticket))
         });
         Ok(())
@@ -99,17 +105,49 @@ impl<T: Pod, B: OwnedBuffers<T>> Persistent<T, B> {
     /// The input, or the buffer in place.
     ///
     /// # Errors
-    /// As for [`start`](Self::start).
+    /// As for [`start`](Self::start), or if it lies in the other kind of memory.
     pub fn input(&mut self) -> Result<&mut [T]> {
-        self.idle.as_mut().map(B::input).ok_or_else(is_running)
+        match self.idle.as_mut().map(B::input).ok_or_else(is_running)? {
+            // SAFETY: the buffer is idle, and borrowed with `self`.
+            (elements, None) => Ok(unsafe { &mut *elements }),
+            _ => Err(lies_in("device", "device_input")),
+        }
+    }
+
+    /// The same, in device memory.
+    ///
+    /// # Errors
+    /// As for [`input`](Self::input).
+    pub fn device_input(&mut self) -> Result<DeviceSliceMut<'_, T>> {
+        match self.idle.as_mut().map(B::input).ok_or_else(is_running)? {
+            // SAFETY: the buffer is idle, and borrowed with `self`.
+            (elements, Some(gpu)) => Ok(unsafe { DeviceSliceMut::on(gpu, elements) }),
+            _ => Err(lies_in("host", "input")),
+        }
     }
 
     /// The output, or the buffer in place.
     ///
     /// # Errors
-    /// As for [`start`](Self::start).
+    /// As for [`input`](Self::input).
     pub fn output(&self) -> Result<&[T]> {
-        self.idle.as_ref().map(B::output).ok_or_else(is_running)
+        match self.idle.as_ref().map(B::output).ok_or_else(is_running)? {
+            // SAFETY: the buffer is idle, and borrowed with `self`.
+            (elements, None) => Ok(unsafe { &*elements }),
+            _ => Err(lies_in("device", "device_output")),
+        }
+    }
+
+    /// The same, in device memory.
+    ///
+    /// # Errors
+    /// As for [`input`](Self::input).
+    pub fn device_output(&self) -> Result<DeviceSlice<'_, T>> {
+        match self.idle.as_ref().map(B::output).ok_or_else(is_running)? {
+            // SAFETY: the buffer is idle, and borrowed with `self`.
+            (elements, Some(gpu)) => Ok(unsafe { DeviceSlice::on(gpu, elements) }),
+            _ => Err(lies_in("host", "output")),
+        }
     }
 
     /// The name of its algorithm.

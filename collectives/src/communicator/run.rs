@@ -2,11 +2,12 @@
 
 use bytemuck::Pod;
 use weftlink_engine::{Endpoint, Error, Result, SharedEndpoint};
+use weftlink_memory::device::Gpu;
 
 use super::Communicator;
 use crate::blocks::Varying;
 use crate::buffers::Lent;
-use crate::executor::{Bound, Execution, Plan, Scratch};
+use crate::executor::{Background, Bound, Execution, Plan, Scratch};
 use crate::group::Ledger;
 use crate::reduce::finish::finish;
 use crate::{Buffers, Call, Collective, Reduction};
@@ -59,7 +60,7 @@ impl Communicator {
     #[inline(always)]
     pub fn run<T: Pod>(&self, collective: &Collective<T>, buffers: impl Buffers<T>) -> Result<()> {
         let lent = buffers.lend();
-        if collective.varying.is_some() || needs_task(collective.call) {
+        if collective.varying.is_some() || needs_task(collective.call, lent.gpus) {
             return self.run_unusual(collective, &lent);
         }
         let (call, input, output) = self.count(collective.call, &lent)?;
@@ -71,9 +72,9 @@ impl Communicator {
     fn run_unusual<T: Pod>(&self, collective: &Collective<T>, lent: &Lent<T>) -> Result<()> {
         let bound = self.bind(collective, lent)?;
         let plan = Plan::new(&self.group, &bound)?;
-        if needs_task(collective.call) {
+        if needs_task(collective.call, lent.gpus) {
             // SAFETY: the buffers are borrowed, and `wait` ends all use of them on every exit.
-            let ticket = unsafe { self.launch(collective, (plan, bound)) };
+            let ticket = unsafe { self.launch(collective, (plan, bound), lent.gpus) };
             return self.channel.endpoint().wait(ticket).map(drop);
         }
         // SAFETY: the buffers are borrowed.
@@ -99,6 +100,44 @@ impl Communicator {
         let bound = Bound::even(&self.group, call, input, output)?;
         // SAFETY: the caller's promise.
         unsafe { self.run_bound(&bound, call.fingerprint(), None) }
+    }
+
+    /// The same, where each pointer may be a device's, as [`Gpu::holding`] finds out.
+    ///
+    /// # Errors
+    /// As for [`run_raw`](Self::run_raw), or [`Error::System`] for a buffer that overruns its
+    /// device's allocation.
+    ///
+    /// # Safety
+    /// As for [`run_raw`](Self::run_raw).
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn run_raw_anywhere(
+        &self,
+        call: Call,
+        input: *const u8,
+        output: *mut u8,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match [Gpu::holding(input)?, Gpu::holding(output)?] {
+                [None, None] => self.run_raw(call, input, output),
+                gpus => self.run_raw_on(gpus, &Bound::even(&self.group, call, input, output)?),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn run_raw_on(&self, gpus: [Option<Gpu>; 2], bound: &Bound) -> Result<()> {
+        for (gpu, bytes) in gpus.into_iter().zip([bound.input, bound.output.cast_const()]) {
+            gpu.map(|gpu| gpu.allocation_of(bytes)).transpose()?;
+        }
+        let (endpoint, planned) =
+            (self.channel.endpoint(), (Plan::new(&self.group, bound)?, *bound));
+        // SAFETY: the caller's promise, and `wait` ends all use of the buffers on every exit.
+        let ticket =
+            unsafe { Background::start(endpoint, &self.group, planned, None, (None, gpus)) };
+        endpoint.wait(ticket).map(drop)
     }
 
     /// A call whose blocks vary brings its own plan.
@@ -175,6 +214,8 @@ impl Communicator {
 
 /// Whether some of its work is done outside the endpoint's lock, between rounds.
 #[inline(always)]
-fn needs_task(call: Call) -> bool {
-    matches!(call.reduction, Reduction::Widened(..) | Reduction::User { .. })
+fn needs_task(call: Call, gpus: [Option<Gpu>; 2]) -> bool {
+    gpus[0].is_some()
+        || gpus[1].is_some()
+        || matches!(call.reduction, Reduction::Widened(..) | Reduction::User { .. })
 }

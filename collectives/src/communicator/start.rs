@@ -1,19 +1,24 @@
 //! Collectives that do not block.
 
+use std::marker::PhantomData;
+
 use bytemuck::Pod;
 #[cfg(doc)]
 use weftlink_engine::Error;
 use weftlink_engine::{Request, Result, Scope, ScopedRequest, Ticket};
+use weftlink_memory::device::{DeviceSliceMut, Gpu};
 
 use super::Communicator;
-use crate::buffers::Lent;
+use crate::buffers::{InDevice, InHost, Lent};
 use crate::executor::{Background, Bound, Plan};
 use crate::{Buffers, Collective, OwnedBuffers};
 
 /// A collective of a [`Scope`]. If it is not waited for, the scope does that at its end.
-pub struct ScopedCollective<'scope, 'env, T> {
+pub struct ScopedCollective<'scope, 'env, T, Memory = InHost> {
     request: ScopedRequest<'scope, 'env>,
     output: *mut [T],
+    gpu: Option<Gpu>,
+    memory: PhantomData<Memory>,
 }
 
 impl<'scope, T> ScopedCollective<'scope, '_, T> {
@@ -28,6 +33,19 @@ impl<'scope, T> ScopedCollective<'scope, '_, T> {
     }
 }
 
+impl<'scope, T: Pod> ScopedCollective<'scope, '_, T, InDevice> {
+    /// The same, for an output in device memory.
+    ///
+    /// # Errors
+    /// As for [`Communicator::run`].
+    pub fn wait(self) -> Result<DeviceSliceMut<'scope, T>> {
+        self.request.wait()?;
+        let gpu = self.gpu.expect("device memory has a GPU");
+        // SAFETY: the memory was lent for `'scope`, and the collective, its only user, has ended.
+        Ok(unsafe { DeviceSliceMut::on(gpu, self.output) })
+    }
+}
+
 impl Communicator {
     /// Starts a collective on buffers that the request then owns. It gives them back, with any of
     /// the errors of [`run`](Self::run).
@@ -36,10 +54,11 @@ impl Communicator {
         collective: &Collective<T>,
         mut buffers: B,
     ) -> Request<B> {
-        let planned = self.prepare(collective, &buffers.lend());
+        let lent = buffers.lend();
+        let planned = self.prepare(collective, &lent);
         // SAFETY: the request keeps the buffers, untouched, for as long as the ticket is in use.
         unsafe {
-            let ticket = planned.map(|planned| self.launch(collective, planned));
+            let ticket = planned.map(|planned| self.launch(collective, planned, lent.gpus));
             Request::adopt(&self.channel, buffers, ticket)
         }
     }
@@ -49,18 +68,24 @@ impl Communicator {
     ///
     /// # Errors
     /// [`Error::Length`], [`Error::RankOutOfRange`] or [`Error::UnsupportedOp`].
-    pub fn start_in<'scope, 'env, T: Pod>(
+    pub fn start_in<'scope, 'env, T: Pod, B: Buffers<T> + 'scope>(
         &'env self,
         scope: &'scope Scope<'scope, 'env>,
         collective: &Collective<T>,
-        buffers: impl Buffers<T> + 'scope,
-    ) -> Result<ScopedCollective<'scope, 'env, T>> {
+        buffers: B,
+    ) -> Result<ScopedCollective<'scope, 'env, T, B::Memory>> {
         let lent = buffers.lend();
         let planned = self.prepare(collective, &lent)?;
         // SAFETY: the buffers are borrowed until the scope has ended the collective.
-        let request =
-            unsafe { scope.adopt(self.channel.endpoint(), self.launch(collective, planned)) };
-        Ok(ScopedCollective { request, output: lent.output })
+        let request = unsafe {
+            scope.adopt(self.channel.endpoint(), self.launch(collective, planned, lent.gpus))
+        };
+        Ok(ScopedCollective {
+            request,
+            output: lent.output,
+            gpu: lent.gpus[1],
+            memory: PhantomData,
+        })
     }
 
     /// The name of the algorithm that a collective would use on these buffers. Nothing is sent.
@@ -85,15 +110,18 @@ impl Communicator {
     }
 
     /// # Safety
-    /// The buffers are slices of `T`. They stay valid, and otherwise unused, until the ticket has
-    /// been waited for or cancelled.
+    /// The buffers hold `T`s, on these GPUs. They stay valid, and otherwise unused, until the
+    /// ticket has been waited for or cancelled.
     pub(super) unsafe fn launch<T>(
         &self,
         collective: &Collective<T>,
         planned: (Plan, Bound),
+        gpus: [Option<Gpu>; 2],
     ) -> Ticket {
         let (varying, user) = (collective.varying.clone(), collective.user.clone());
         // SAFETY: the caller's promise.
-        unsafe { Background::start(self.channel.endpoint(), &self.group, planned, varying, user) }
+        unsafe {
+            Background::start(self.channel.endpoint(), &self.group, planned, varying, (user, gpus))
+        }
     }
 }

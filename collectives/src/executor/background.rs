@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use weftlink_engine::{Endpoint, Error, Progress, Result, SharedEndpoint, Task, Ticket};
+use weftlink_memory::device::Gpu;
 
+use super::devices::Devices;
 use super::staging::Staging;
 use super::widening::Widening;
 use super::{Bound, Execution, Plan, Scratch};
@@ -18,7 +20,7 @@ enum Stage {
     /// It has no scratch memory yet, so that those which wait in the queue hold none.
     Queued,
     Running,
-    /// The user's operation is due, before this round or else at the end.
+    /// Work outside the lock is due, before this round or else at the end.
     Reducing(Option<usize>),
     /// That has been done, and the round's messages are due.
     Posting(usize),
@@ -38,6 +40,10 @@ pub(crate) struct Background {
     scratch: Scratch,
     staging: Option<Staging>,
     widening: Option<Widening>,
+    /// For widening and finishing.
+    devices: Devices,
+    /// What went wrong outside the lock.
+    failure: Option<Error>,
 }
 
 // SAFETY: its raw pointers are its own memory, or buffers that were lent to it and not to a thread.
@@ -52,7 +58,7 @@ impl Background {
         group: &Arc<Group>,
         (plan, bound): (Plan, Bound),
         varying: Option<Arc<Varying>>,
-        user: Option<UserKernel>,
+        (user, gpus): (Option<UserKernel>, [Option<Gpu>; 2]),
     ) -> Ticket {
         let widening = match bound.call.reduction {
             Reduction::Widened(data_type, op) => {
@@ -65,6 +71,9 @@ impl Background {
         let number =
             unsafe { endpoint.with_endpoint(|it| group.ledger_mut(it).calls.enter(plan.stamp)) };
         let mut scratch = Scratch::default();
+        let devices = Devices::new(&bound, gpus);
+        // A widened plan runs on the host's memory.
+        let is_staged = user.is_some() || devices.are_used() && widening.is_none();
         let task = Self {
             // SAFETY: the task keeps both.
             execution: unsafe { execute(group, (&plan, &bound), &varying, number, &mut scratch) },
@@ -74,7 +83,10 @@ impl Background {
             plan,
             bound,
             scratch,
-            staging: user.map(Staging::new),
+            staging: is_staged
+                .then(|| Staging::new(user, Devices::new(&bound, gpus), plan.cut.element)),
+            devices,
+            failure: None,
             widening,
         };
         if weftlink_tracing::is_on() {
@@ -98,6 +110,48 @@ impl Background {
         self.execution.rounds = 0..self.plan.algorithm.rounds(&self.execution.shape);
         self.stage = Stage::Running;
     }
+
+    fn work(&mut self) -> Result<()> {
+        match (self.stage, &mut self.staging, &mut self.widening) {
+            (Stage::Reducing(round), Some(staging), _) => {
+                // SAFETY: the starter vouched for the buffers, and the last round has ended.
+                unsafe { staging.work(&self.execution, round) }?;
+                let end = if self.plan.needs_finishing { Stage::Between } else { Stage::Finished };
+                self.stage = round.map_or(end, Stage::Posting);
+            }
+            // SAFETY: as above.
+            (_, _, Some(widening)) => {
+                match unsafe { widening.next(&self.plan, &mut self.devices) }? {
+                    Some((chunk, blocks)) => {
+                        // The execution is replaced before the blocks that it borrows are dropped.
+                        let _earlier =
+                            self.varying.as_mut().map(|it| std::mem::replace(it, blocks.into()));
+                        self.restart(&chunk);
+                    }
+                    None => self.stage = Stage::Finished,
+                }
+            }
+            _ => {
+                if let Reduction::BuiltIn(data_type, op) = self.bound.call.reduction {
+                    let (output, ranks) = (self.bound.output, self.plan.contributions);
+                    let start = output.cast::<u8>().cast_const();
+                    // SAFETY: as above.
+                    unsafe {
+                        self.devices.combine(
+                            (output, start, start),
+                            data_type.size(),
+                            |piece, from, _| {
+                                std::ptr::copy(from, piece.cast(), piece.len());
+                                finish(&mut *piece, data_type, op, ranks);
+                            },
+                        )
+                    }?;
+                }
+                self.stage = Stage::Finished;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// # Safety
@@ -117,6 +171,9 @@ unsafe fn execute(
 
 impl Task for Background {
     fn advance(&mut self, endpoint: &mut Endpoint, stalled: bool) -> Result<Progress> {
+        if let Some(error) = self.failure.take() {
+            return Err(error);
+        }
         loop {
             let execution = &mut self.execution;
             match (self.stage, &mut self.staging) {
@@ -167,31 +224,7 @@ impl Task for Background {
     }
 
     fn work_unlocked(&mut self) {
-        match (self.stage, &mut self.staging, &mut self.widening) {
-            (Stage::Reducing(round), Some(staging), _) => {
-                // SAFETY: the starter vouched for the buffers, and the last round has ended.
-                unsafe { staging.work(&self.execution, round) };
-                self.stage = round.map_or(Stage::Finished, Stage::Posting);
-            }
-            // SAFETY: as above.
-            (_, _, Some(widening)) => match unsafe { widening.next(&self.plan) } {
-                Some((chunk, blocks)) => {
-                    // The execution is replaced before the blocks that it borrows are dropped.
-                    let _earlier =
-                        self.varying.as_mut().map(|it| std::mem::replace(it, blocks.into()));
-                    self.restart(&chunk);
-                }
-                None => self.stage = Stage::Finished,
-            },
-            _ => {
-                if let Reduction::BuiltIn(data_type, op) = self.bound.call.reduction {
-                    // SAFETY: as above.
-                    let result = unsafe { &mut *self.bound.output };
-                    finish(result, data_type, op, self.plan.contributions);
-                }
-                self.stage = Stage::Finished;
-            }
-        }
+        self.failure = self.work().err();
     }
 
     fn give_up(&mut self, endpoint: &mut Endpoint, error: Option<Error>) -> (Error, Vec<Ticket>) {

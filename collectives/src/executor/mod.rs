@@ -1,6 +1,7 @@
 //! Runs a plan on an endpoint, as far as it can go without waiting.
 
 mod background;
+mod devices;
 mod mismatch;
 mod poster;
 mod prepared;

@@ -21,7 +21,7 @@ impl Poster<'_, '_> {
     }
 
     #[inline(always)]
-    fn track(&mut self, posted: Result<Ticket>, peer: PeerId, expected: Option<usize>) {
+    pub(super) fn track(&mut self, posted: Result<Ticket>, peer: PeerId, expected: Option<usize>) {
         match posted {
             Ok(Ticket::DONE) => {}
             Ok(ticket) => self.traffic.unfinished.push(Unfinished { ticket, peer, expected }),

@@ -1,12 +1,14 @@
-//! Runs a plan with the user's operation, which must not be called under the endpoint's lock.
+//! Runs a plan with the user's operation or on device memory. Neither that operation nor a wait for
+//! a GPU belongs under the endpoint's lock.
 //!
 //! Each round is named twice. Outside the lock, its copies and reductions are done: the rules of a
 //! plan let them all go first. Under the lock, its messages are posted, and one that is to be
 //! reduced is received into a staging buffer. It is reduced before the next round.
 
-use weftlink_engine::{Endpoint, Result, Sink};
+use weftlink_engine::{Endpoint, Envelope, Result, Selector, Sink};
 
-use super::{Execution, Memory, Poster, Scratch};
+use super::devices::Devices;
+use super::{Execution, Poster, Scratch, Traffic};
 use crate::plan::{Span, Steps};
 use crate::reduce::UserKernel;
 
@@ -19,7 +21,10 @@ struct Arrival {
 }
 
 pub(super) struct Staging {
-    kernel: UserKernel,
+    /// It takes the place of the plan's kernel.
+    user: Option<UserKernel>,
+    devices: Devices,
+    element: usize,
     buffer: Scratch,
     /// The part of the buffer that this round's arrivals have not taken.
     free: *mut [u8],
@@ -28,26 +33,59 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    pub(super) fn new(kernel: UserKernel) -> Self {
+    pub(super) fn new(user: Option<UserKernel>, devices: Devices, element: usize) -> Self {
         let (mut buffer, spare) = (Scratch::default(), Scratch::default());
-        Self { kernel, free: buffer.at_least(0), buffer, spare, arrivals: Vec::new() }
+        Self {
+            user,
+            devices,
+            element,
+            free: buffer.at_least(0),
+            buffer,
+            spare,
+            arrivals: Vec::new(),
+        }
     }
 
     /// Reduces the last round's arrivals, and does the local steps of the next, if there is one.
     ///
     /// # Safety
     /// The execution's buffers are valid, and none of its messages is under way.
-    pub(super) unsafe fn work(&mut self, execution: &Execution<'_>, round: Option<usize>) {
-        for Arrival { data, into, with, is_left } in self.arrivals.drain(..) {
-            let (arrived, len) = (data.cast::<u8>().cast_const(), data.len());
+    pub(super) unsafe fn work(
+        &mut self,
+        execution: &Execution<'_>,
+        round: Option<usize>,
+    ) -> Result<()> {
+        let mut arrivals = std::mem::take(&mut self.arrivals);
+        for Arrival { data, into, with, is_left } in arrivals.drain(..) {
+            let arrived = data.cast::<u8>().cast_const();
             let (left, right) = if is_left { (arrived, with) } else { (with, arrived) };
             // SAFETY: the caller's promise.
-            unsafe { self.kernel.apply(into, left, right, &mut self.spare.at_least(len)[..len]) };
+            unsafe { self.reduce(&execution.traffic, (into, left, right)) }?;
         }
-        let mut local = Local { memory: execution.traffic.memory, staging: self, needed: 0 };
+        self.arrivals = arrivals;
+        let mut local =
+            Local { traffic: &execution.traffic, staging: self, needed: 0, result: Ok(()) };
         round.into_iter().for_each(|round| execution.name_steps(round, &mut local));
-        let needed = local.needed;
+        let Local { needed, result, .. } = local;
         self.free = self.buffer.at_least(needed);
+        result
+    }
+
+    unsafe fn reduce(
+        &mut self,
+        traffic: &Traffic<'_>,
+        operands: (*mut [u8], *const u8, *const u8),
+    ) -> Result<()> {
+        let Self { user, devices, element, spare, .. } = self;
+        // SAFETY: the caller's promise, which holds for each piece too.
+        unsafe {
+            devices.combine(operands, *element, |into, left, right| match user {
+                Some(user) => {
+                    user.apply(into, left, right, &mut spare.at_least(into.len())[..into.len()])
+                }
+                None => (traffic.kernel)(into.cast(), left, right, into.len()),
+            })
+        }
     }
 
     /// Posts the messages of the round that [`work`](Self::work) was last given.
@@ -68,13 +106,14 @@ impl Staging {
 }
 
 /// Exists only inside [`Staging::work`].
-struct Local<'a> {
-    memory: Memory,
+struct Local<'a, 'group> {
+    traffic: &'a Traffic<'group>,
     staging: &'a mut Staging,
     needed: usize,
+    result: Result<()>,
 }
 
-impl Steps for Local<'_> {
+impl Steps for Local<'_, '_> {
     fn send(&mut self, _: usize, _: Span) {}
 
     fn receive(&mut self, _: usize, _: Span) {}
@@ -84,17 +123,25 @@ impl Steps for Local<'_> {
     }
 
     fn copy(&mut self, from: Span, into: Span) {
-        // SAFETY: see the type's comment.
-        unsafe { self.memory.copy(from, into) };
+        let memory = &self.traffic.memory;
+        let (source, target) = (memory.operand(from, into), memory.resolve_to_write(into));
+        if self.result.is_ok() {
+            // SAFETY: see the type's comment.
+            self.result = unsafe { self.staging.devices.copy(source, target) };
+        }
     }
 
     fn reduce(&mut self, into: Span, left: Span, right: Span) {
-        let (left, right) = (self.memory.operand(left, into), self.memory.operand(right, into));
-        let spare = &mut self.staging.spare.at_least(into.len)[..into.len];
-        // SAFETY: see the type's comment.
-        unsafe {
-            self.staging.kernel.apply(self.memory.resolve_to_write(into), left, right, spare)
-        };
+        let memory = &self.traffic.memory;
+        let operands = (
+            memory.resolve_to_write(into),
+            memory.operand(left, into),
+            memory.operand(right, into),
+        );
+        if self.result.is_ok() {
+            // SAFETY: see the type's comment.
+            self.result = unsafe { self.staging.reduce(self.traffic, operands) };
+        }
     }
 }
 
@@ -105,11 +152,21 @@ struct Messages<'a, 'group> {
 
 impl Steps for Messages<'_, '_> {
     fn send(&mut self, to: usize, data: Span) {
-        self.poster.send(to, data);
+        let Traffic { group, memory, envelope, .. } = &*self.poster.traffic;
+        let (peer, data) = (group.peers[to], self.staging.devices.describe(memory.resolve(data)));
+        // SAFETY: see the poster's comment.
+        let posted = unsafe { self.poster.endpoint.post_send_from(peer, *envelope, data, false) };
+        self.poster.track(posted, peer, None);
     }
 
     fn receive(&mut self, from: usize, into: Span) {
-        self.poster.receive(from, into);
+        let Traffic { group, memory, envelope, .. } = &*self.poster.traffic;
+        let (peer, Envelope { context, tag, .. }) = (group.peers[from], *envelope);
+        let selector = Selector { peer: Some(peer), context, tag: Some(tag) };
+        let buffer = self.staging.devices.describe(memory.resolve_to_write(into));
+        // SAFETY: see the poster's comment.
+        let posted = unsafe { self.poster.endpoint.post_receive_into(selector, buffer) };
+        self.poster.track(posted, peer, Some(into.len));
     }
 
     fn receive_reduce(&mut self, from: usize, into: Span, with: Span) {

@@ -8,7 +8,9 @@ use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use weftlink_engine::Result;
 
+use super::devices::Devices;
 use super::{Bound, Plan, Scratch};
 use crate::blocks::Varying;
 use crate::reduce::finish::finish;
@@ -64,13 +66,20 @@ impl Widening {
     ///
     /// # Safety
     /// The buffers are valid and aligned, and none of the last chunk's messages is under way.
-    pub(super) unsafe fn next(&mut self, plan: &Plan) -> Option<(Bound, Varying)> {
+    pub(super) unsafe fn next(
+        &mut self,
+        plan: &Plan,
+        devices: &mut Devices,
+    ) -> Result<Option<(Bound, Varying)>> {
         let start = match self.start {
             None => 0,
             Some(start) => {
                 // SAFETY: the caller's promise.
-                unsafe { self.round_off(start, plan) };
-                Some(start + self.chunk).filter(|&next| next < self.narrow.whole)?
+                unsafe { self.round_off(start, plan, devices) }?;
+                if start + self.chunk >= self.narrow.whole {
+                    return Ok(None);
+                }
+                start + self.chunk
             }
         };
         self.start = Some(start);
@@ -82,9 +91,11 @@ impl Widening {
         let wide: &mut [f32] = bytemuck::cast_slice_mut(&mut self.wide.at_least(len)[..len]);
         for (block, place) in self.blocks.iter().zip(packed.ranges()).filter(|it| !it.1.is_empty())
         {
+            let input = part(self.narrow.input.cast_mut(), block.start + start, place.len() * HALF);
             // SAFETY: the caller's promise.
-            let input =
-                unsafe { &(&*self.narrow.input)[block.start + start..][..place.len() * HALF] };
+            let input = unsafe {
+                std::slice::from_raw_parts(devices.read(0, input.cast(), input.len())?, input.len())
+            };
             match self.data_type {
                 DataType::F16 => bytemuck::cast_slice::<_, f16>(input)
                     .convert_to_f32_slice(&mut wide[place.clone()]),
@@ -100,25 +111,36 @@ impl Widening {
             std::ptr::slice_from_raw_parts_mut(result, self.result.len() * size_of::<f32>());
         let whole = 2 * (self.narrow.whole - start).min(self.chunk);
         let varying = Varying { sides: [packed, Blocks::default()], unit: size_of::<f32>() };
-        Some((Bound { input, output, in_place: true, whole, ..self.narrow }, varying))
+        Ok(Some((Bound { input, output, in_place: true, whole, ..self.narrow }, varying)))
     }
 
-    unsafe fn round_off(&mut self, start: usize, plan: &Plan) {
+    unsafe fn round_off(&mut self, start: usize, plan: &Plan, devices: &mut Devices) -> Result<()> {
         if plan.contributions == 0 || self.result.is_empty() {
-            return;
+            return Ok(());
         }
         let wide: &mut [f32] = bytemuck::cast_slice_mut(self.wide.at_least(0));
         let result = &mut wide[self.result.clone()];
         if plan.needs_finishing {
             finish(bytemuck::cast_slice_mut(result), DataType::F32, self.op, plan.contributions);
         }
+        let (output, is_f16) =
+            (part(self.narrow.output, start, result.len() * HALF), self.data_type == DataType::F16);
         // SAFETY: the caller's promise.
-        let output = unsafe { &mut (&mut *self.narrow.output)[start..][..result.len() * HALF] };
-        match self.data_type {
-            DataType::F16 => {
-                bytemuck::cast_slice_mut::<_, f16>(output).convert_from_f32_slice(result)
-            }
-            _ => bytemuck::cast_slice_mut::<_, bf16>(output).convert_from_f32_slice(result),
+        unsafe {
+            devices.write(output, |output| match is_f16 {
+                true => {
+                    bytemuck::cast_slice_mut::<_, f16>(&mut *output).convert_from_f32_slice(result)
+                }
+                false => {
+                    bytemuck::cast_slice_mut::<_, bf16>(&mut *output).convert_from_f32_slice(result)
+                }
+            })
         }
     }
+}
+
+/// It makes no reference, for the buffer may be a device's.
+fn part(buffer: *mut [u8], start: usize, len: usize) -> *mut [u8] {
+    assert!(start + len <= buffer.len(), "a chunk overran a buffer");
+    std::ptr::slice_from_raw_parts_mut(buffer.cast::<u8>().wrapping_add(start), len)
 }

@@ -211,6 +211,15 @@ impl<T: Pod> DeviceSlice<'_, T> {
     pub unsafe fn from_raw_parts(start: *const T, len: usize) -> Result<Self> {
         Ok(Self { elements: Elements::at(start.cast_mut(), len)?, borrow: PhantomData })
     }
+
+    /// The same, for memory whose GPU is known.
+    ///
+    /// # Safety
+    /// As for [`from_raw_parts`](Self::from_raw_parts), and it is all memory of this GPU.
+    #[doc(hidden)]
+    pub unsafe fn on(gpu: Gpu, all: *const [T]) -> Self {
+        Self { elements: Elements { gpu, all: all.cast_mut() }, borrow: PhantomData }
+    }
 }
 
 impl<T: Pod> DeviceSliceMut<'_, T> {
@@ -224,6 +233,15 @@ impl<T: Pod> DeviceSliceMut<'_, T> {
     /// that used it have finished.
     pub unsafe fn from_raw_parts(start: *mut T, len: usize) -> Result<Self> {
         Ok(Self { elements: Elements::at(start, len)?, borrow: PhantomData })
+    }
+
+    /// The same, for memory whose GPU is known.
+    ///
+    /// # Safety
+    /// As for [`from_raw_parts`](Self::from_raw_parts), and it is all memory of this GPU.
+    #[doc(hidden)]
+    pub unsafe fn on(gpu: Gpu, all: *mut [T]) -> Self {
+        Self { elements: Elements { gpu, all }, borrow: PhantomData }
     }
 
     /// The elements before `middle`, and the rest.

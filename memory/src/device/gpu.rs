@@ -46,7 +46,8 @@ impl Gpu {
     }
 
     /// The GPU whose memory lies at this address, or `None` for host memory. In a process that has
-    /// loaded no runtime it takes two loads.
+    /// loaded no runtime it takes two loads, and a look at the loader's count if any library has
+    /// been loaded since the first call.
     ///
     /// # Errors
     /// If a runtime fails.
@@ -134,8 +135,8 @@ impl Gpu {
         }
         let (gpu, found) = (self.info(), next - start);
         let message = format!(
-            "a buffer of {len} bytes at {start:#x} runs past the memory that is allocated on {gpu}, \
-             which ends after {found} bytes"
+            "a buffer of {len} bytes at {start:#x} runs past the memory that is allocated on \
+             {gpu}, which ends after {found} bytes"
         );
         Err(Error::new(ErrorKind::Invalid, message))
     }

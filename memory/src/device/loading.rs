@@ -163,4 +163,10 @@ mod tests {
         assert_eq!(Gpu::holding(&0u8).unwrap(), None);
         assert!(!may_have_runtime());
     }
+
+    #[test]
+    fn memory_that_is_said_to_be_a_devices_needs_a_runtime() {
+        let error = Gpu::holding_all(&[0u8; 8][..]).unwrap_err();
+        assert!(error.to_string().ends_with("has no CUDA or ROCm runtime loaded"), "{error}");
+    }
 }

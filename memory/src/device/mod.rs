@@ -83,7 +83,7 @@ pub struct DeviceAllocation {
     pub address: usize,
     /// Its length in bytes.
     pub len: usize,
-    /// No later allocation at this address has the same. It is `None` if its end would go unnoticed.
+    /// No later allocation at this address has the same. `None` if its end would go unnoticed.
     pub id: Option<u64>,
     /// It is managed memory, which moves, so that no NIC can be given it.
     pub migrates: bool,

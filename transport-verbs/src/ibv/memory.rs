@@ -1,6 +1,7 @@
 //! Registered memory.
 
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -29,12 +30,61 @@ impl Registration {
         base: u64,
         flags: sys::ibv_access_flags,
     ) -> io::Result<Self> {
-        let calls = domain.calls();
+        let (calls, handle) = (domain.calls(), domain.handle.as_ptr());
+        // SAFETY: the caller's promise.
+        unsafe {
+            Self::adopt(
+                domain,
+                calls.ibv_reg_mr_iova2(handle, address.cast(), len, base, flags),
+                base,
+            )
+        }
+    }
+
+    /// `base` must have the offset in a page that `offset` has. `flags` allow no window.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub(crate) unsafe fn of_dma_buf(
+        domain: &Arc<Domain>,
+        (file, offset, len): (BorrowedFd<'_>, u64, usize),
+        base: u64,
+        flags: sys::ibv_access_flags,
+    ) -> io::Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::import(domain, (file.as_raw_fd(), offset, len), base, flags) }
+    }
+
+    /// Whether the kernel and the driver know dma-bufs. If they do, they find fault with the file.
+    pub(crate) fn takes_dma_bufs(domain: &Arc<Domain>) -> bool {
+        // SAFETY: there is no such descriptor, so nothing is registered.
+        let refusal = unsafe { Self::import(domain, (-1, 0, 0), 0, 0) }.err();
+        let code = refusal.and_then(|cause| cause.raw_os_error());
+        !matches!(code, Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT))
+    }
+
+    unsafe fn import(
+        domain: &Arc<Domain>,
+        (file, offset, len): (RawFd, u64, usize),
+        base: u64,
+        flags: sys::ibv_access_flags,
+    ) -> io::Result<Self> {
+        let (calls, handle) = (domain.calls(), domain.handle.as_ptr());
+        // SAFETY: the caller's promise.
+        unsafe {
+            Self::adopt(
+                domain,
+                calls.ibv_reg_dmabuf_mr(handle, offset, len, base, file, flags as _),
+                base,
+            )
+        }
+    }
+
+    /// Takes what a registration has just returned.
+    unsafe fn adopt(domain: &Arc<Domain>, region: *mut sys::ibv_mr, base: u64) -> io::Result<Self> {
         // SAFETY: the caller's promise, and the domain is kept.
         unsafe {
-            let region =
-                calls.ibv_reg_mr_iova2(domain.handle.as_ptr(), address.cast(), len, base, flags);
-            let handle = Handle::new(region, calls.ibv_dereg_mr)?;
+            let handle = Handle::new(region, domain.calls().ibv_dereg_mr)?;
             let (local_key, remote_key) = ((*region).lkey, (*region).rkey);
             Ok(Self { handle, _domain: domain.clone(), base, local_key, remote_key })
         }

@@ -128,7 +128,7 @@ impl Pump<'_> {
             let len = self.part_len(path, rest).min(rest.next_multiple_of(CUT)) >> halvings;
             let len = if len < CUT { len.max(1) } else { len / CUT * CUT };
             range.end = range.end.min(range.start + len);
-            // Never as shared memory: a peer's mapping of a caller's buffer could not be taken back.
+            // Never as shared memory: a peer's mapping of a caller's buffer cannot be taken back.
             // SAFETY: the op is live, and keeps the exposure until it is cleaned up.
             exposed = unsafe {
                 self.ops.table[id].expose(

@@ -22,9 +22,10 @@ impl Pump<'_> {
         }
         let whole = 0..op.len;
         // SAFETY: the op is live.
-        let mut loan =
-            unsafe { Loan::new((self.lanes, path), (op, &whole), grant, Access::READ) }?;
-        let Some(theirs) = loan.mapped.map(|start| start.as_ptr().cast_const()) else {
+        let mut loan = unsafe { Loan::new((self.lanes, path), (op, &whole), grant, Access::READ) }?;
+        let Some(theirs) =
+            loan.mapped.map(|start| start.as_ptr().wrapping_add(loan.offset).cast_const())
+        else {
             loan.give_back(self.lanes);
             return None;
         };

@@ -58,8 +58,9 @@ impl Pump<'_> {
             self.ops.table[id].extra().reading = self.reduce_from_mapping(id, grant);
         } else if let Some(grant) = grant
             && let Some(path) = self.peer.path_named(grant.link)
-            // Some drivers deliver a very short read with the CPU, and the last piece could be one.
-            && (op.gpu().is_none() || (PAGE..=self.lanes[path.lane].attributes.max_transfer).contains(&op.len))
+            && let most = self.lanes[path.lane].attributes.max_transfer
+            // Some drivers deliver a very short read with the CPU, and a last piece could be one.
+            && (op.gpu().is_none() || (PAGE..=most).contains(&op.len))
         {
             let rest = op.eager..op.len;
             // SAFETY: the op is live.
@@ -67,7 +68,8 @@ impl Pump<'_> {
             if loan.is_some() {
                 op.expect_remote_writes();
             }
-            op.extra().reading = loan.map(|loan| Reading { loan, posted: 0, failed: false, probe: None });
+            op.extra().reading =
+                loan.map(|loan| Reading { loan, posted: 0, failed: false, probe: None });
         }
 
         while let Some(reading) = self.ops.table[id].reading()

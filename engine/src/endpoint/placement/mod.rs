@@ -56,7 +56,7 @@ impl RawBuffer {
         Self { bytes: bytes.cast_mut(), place }
     }
 
-    /// Memory of any kind. In a process that has loaded no GPU runtime, this takes two loads.
+    /// Memory of any kind. [`Gpu::holding`] says what it costs to find out which.
     ///
     /// # Errors
     /// If a runtime fails.

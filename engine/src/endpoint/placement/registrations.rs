@@ -146,7 +146,8 @@ impl Registrations {
 
 impl Endpoint {
     /// Registers memory for many transfers, which name it with [`RawBuffer::within`]. Each NIC is
-    /// given it once, at its first use there, and what none can reach is copied. Ranges may overlap.
+    /// given it once, at its first use there, and what none can reach is copied. Ranges may
+    /// overlap.
     ///
     /// # Errors
     /// If memory that is said to be a device's is not, or no GPU runtime is loaded.

@@ -212,7 +212,7 @@ impl fmt::Display for Obstacle {
             ),
             Self::NicLacksDmaBuf => write!(
                 out,
-                "the NIC imports no dma-buf; that takes Linux 5.12, rdma-core 34 and a driver with it"
+                "the NIC imports no dma-buf; that takes Linux 5.12, and a driver that has it"
             ),
             Self::NoModule(Vendor::Cuda) => {
                 write!(out, "no peer-memory module is loaded; run `modprobe nvidia-peermem`")

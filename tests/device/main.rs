@@ -1,0 +1,25 @@
+//! Device memory, on stand-ins for the CUDA and ROCm runtimes and for a NIC that reaches it.
+
+// They serve the tests of endpoints too, which use more of them.
+#[allow(dead_code)]
+#[path = "../endpoints/buffer.rs"]
+mod buffer;
+#[allow(dead_code)]
+#[path = "../endpoints/rails/cables.rs"]
+mod cables;
+#[allow(dead_code)]
+#[path = "../common/mod.rs"]
+mod common;
+#[allow(dead_code)]
+#[path = "../endpoints/fabric.rs"]
+mod fabric;
+
+mod direct;
+mod jobs;
+mod nic;
+mod pair;
+mod registered;
+mod runtimes;
+mod staged;
+#[cfg(feature = "urma")]
+mod urma;
