@@ -26,6 +26,11 @@ impl Secret {
         Ok(Self(Hmac::new_from_slice(text.as_bytes()).expect("HMAC takes a key of any length")))
     }
 
+    /// The secret that these random bytes are.
+    pub fn from_key(key: &[u8; 32]) -> Self {
+        Self(Hmac::new_from_slice(key).expect("HMAC takes a key of any length"))
+    }
+
     /// A secret that nobody else has.
     ///
     /// # Errors

@@ -4,10 +4,11 @@ use weftlink_bootstrap::Secret;
 use weftlink_memory::PinningLimits;
 use weftlink_transport::settings::parse_switch;
 use weftlink_transport::{
-    Backend, Device, ErrorKind, Options, check_listed_devices, choose_devices,
+    Backend, CostLine, Device, ErrorKind, MAX_DEVICES, Options, Transport, check_listed_devices,
+    choose_devices,
 };
 
-use crate::endpoint::{GpuDirect, Opened, RailSettings};
+use crate::endpoint::{GpuDirect, RailSettings};
 use crate::{Endpoint, Error, Result};
 
 /// The backends that a process uses, and the secret that its peers must know.
@@ -18,20 +19,42 @@ pub struct Domain {
     chosen_by_name: bool,
     /// Those that the user did not name.
     others: Vec<Arc<dyn Backend>>,
-    secret: Secret,
+    secret: Option<Secret>,
 }
+
+/// A device that an endpoint can be opened on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Offer {
+    /// The name of its backend.
+    pub backend: String,
+    /// The device.
+    pub device: Device,
+    /// The cost of its messages.
+    pub cost: CostLine,
+}
+
+/// A backend's name, and a transport on each of some of its devices.
+type OpenBackend = (String, Vec<(Device, Box<dyn Transport>)>);
 
 impl Domain {
     /// Uses those of `known` that `names` lists, separated by commas. With no names, it uses all
     /// that work here and are [wanted by default](Backend::is_wanted_by_default).
     ///
+    /// With no secret, each endpoint makes its own, and gives it to those that it meets through a
+    /// [`Listener`](crate::Listener).
+    ///
     /// # Errors
     /// [`Error::UnknownBackend`].
-    pub fn new(known: &[Arc<dyn Backend>], names: Option<&str>, secret: Secret) -> Result<Self> {
+    pub fn new(
+        known: &[Arc<dyn Backend>],
+        names: Option<&str>,
+        secret: impl Into<Option<Secret>>,
+    ) -> Result<Self> {
         let backends = Self::choose(known, names)?;
         let mut others = known.to_vec();
         others.retain(|other| backends.iter().all(|backend| !Arc::ptr_eq(backend, other)));
-        Ok(Self { backends, chosen_by_name: names.is_some(), others, secret })
+        Ok(Self { backends, chosen_by_name: names.is_some(), others, secret: secret.into() })
     }
 
     /// The backends that [`new`](Self::new) would consider.
@@ -59,9 +82,64 @@ impl Domain {
     /// none works. [`Error::System`] if `WEFTLINK_DEVICES` lists only devices that do not exist.
     /// [`Error::Setting`].
     pub fn open(&self, options: &Options) -> Result<Endpoint> {
+        self.endpoint_on(self.open_backends(options)?, options)
+    }
+
+    /// The devices that [`open`](Self::open) would use, each of which it tries. Those of the
+    /// backend with the lowest latency come first.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open).
+    pub fn offers(&self, options: &Options) -> Result<Vec<Offer>> {
+        // So that a malformed setting shows now.
+        self.endpoint_on(Vec::new(), options)?;
+        let offers_of = |(backend, opened): OpenBackend| {
+            Vec::from_iter(opened.into_iter().map(|(device, transport)| Offer {
+                backend: backend.clone(),
+                device,
+                cost: transport.attributes().message_cost,
+            }))
+        };
+        let mut offers = Vec::from_iter(self.open_backends(options)?.into_iter().map(offers_of));
+        offers.sort_by(|a, b| a[0].cost.fixed_ns.total_cmp(&b[0].cost.fixed_ns));
+        Ok(offers.concat())
+    }
+
+    /// Opens an endpoint on just these devices. Those of one backend are rails, and the first of
+    /// them is preferred.
+    ///
+    /// # Errors
+    /// [`Error::UnknownBackend`], [`Error::BackendUnavailable`] if none of a backend's devices
+    /// opens, or [`Error::Setting`].
+    pub fn open_on(&self, offers: &[Offer], options: &Options) -> Result<Endpoint> {
+        let mut transports = Vec::<OpenBackend>::new();
+        for Offer { backend: name, .. } in offers {
+            if transports.iter().any(|(opened, _)| opened == name) {
+                continue;
+            }
+            let backend = Self::choose(&self.backends, Some(name))?.remove(0);
+            let its_own = offers.iter().filter(|offer| offer.backend == *name);
+            let devices = its_own.map(|offer| offer.device.clone()).take(MAX_DEVICES).collect();
+            let unavailable = |cause| Error::BackendUnavailable { name: name.clone(), cause };
+            let rails = open_rails(&*backend, devices, options).map_err(unavailable)?;
+            transports.push((name.clone(), rails));
+        }
+        self.endpoint_on(transports, options)
+    }
+
+    fn endpoint_on(&self, backends: Vec<OpenBackend>, options: &Options) -> Result<Endpoint> {
         let rail_settings = RailSettings::read(&options.settings)?;
         let gpu_direct = GpuDirect::read(&options.settings)?;
         let pinning = PinningLimits::read(&options.settings)?;
+        weftlink_tracing::start(options.settings.parse("WEFTLINK_LTTNG", "on or off", parse_switch)?);
+        let by_name = |(backend, opened): OpenBackend| {
+            (backend, opened.into_iter().map(|(device, it)| (device.name, it)).collect())
+        };
+        let backends = backends.into_iter().map(by_name).collect();
+        Endpoint::new(backends, self.secret.clone(), rail_settings, pinning, gpu_direct)
+    }
+
+    fn open_backends(&self, options: &Options) -> Result<Vec<OpenBackend>> {
         let (mut transports, mut devices, mut left_out) = (Vec::new(), Vec::new(), None);
         let is_wanted = |backend: &&Arc<dyn Backend>| backend.is_wanted_by_default(options);
         // With nothing else to use, a slow start is better than none.
@@ -92,12 +170,7 @@ impl Domain {
             devices.extend(others.flat_map(|backend| backend.devices(options).unwrap_or_default()));
             check(&devices)?;
         }
-        weftlink_tracing::start(options.settings.parse(
-            "WEFTLINK_LTTNG",
-            "on or off",
-            parse_switch,
-        )?);
-        Endpoint::new(transports, self.secret.clone(), rail_settings, pinning, gpu_direct)
+        Ok(transports)
     }
 }
 
@@ -106,11 +179,11 @@ fn open_rails(
     backend: &dyn Backend,
     devices: Vec<Device>,
     options: &Options,
-) -> weftlink_transport::Result<Opened> {
+) -> weftlink_transport::Result<Vec<(Device, Box<dyn Transport>)>> {
     let (mut opened, mut failures) = (Vec::new(), Vec::new());
     for device in devices {
         match backend.open(&device, options) {
-            Ok(transport) => opened.push((device.name, transport)),
+            Ok(transport) => opened.push((device, transport)),
             Err(cause) => failures.push((device.name, cause)),
         }
     }
@@ -125,8 +198,6 @@ fn open_rails(
 
 #[cfg(test)]
 mod tests {
-    use weftlink_transport::Transport;
-
     use super::*;
 
     /// Fails to open, so the error names the first backend that was tried.

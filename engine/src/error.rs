@@ -121,6 +121,16 @@ pub enum Error {
         cause: String,
     },
 
+    /// A connection by a listener's ticket could not be made.
+    #[error("no connection could be made with {socket}: {cause}")]
+    #[non_exhaustive]
+    NoConnection {
+        /// The other end's socket.
+        socket: std::net::SocketAddr,
+        /// Why.
+        cause: String,
+    },
+
     /// A peer gave up its side of this transfer or collective.
     #[error("{peer} gave up: {cause}")]
     #[non_exhaustive]

@@ -2,13 +2,15 @@
 //!
 //! An [`Endpoint`] is the state machine: it knows peers and not ranks, takes raw pointers, never
 //! blocks and takes no lock. A [`SharedEndpoint`] adds the lock and the waiting. A [`Channel`]
-//! numbers some of its peers, and offers the calls that are sound from safe Rust.
+//! numbers some of its peers, and offers the calls that are sound from safe Rust. Without a job,
+//! a [`Listener`] and a [`Connector`] make a [`Connection`].
 
 mod address;
 mod channel;
 mod domain;
 mod endpoint;
 mod error;
+mod listener;
 mod request;
 mod scope;
 mod selector;
@@ -18,12 +20,13 @@ mod wire;
 
 pub use address::Address;
 pub use channel::{Channel, Status};
-pub use domain::Domain;
+pub use domain::{Domain, Offer};
 pub use endpoint::{
-    Claim, Combine, Config, Counters, Endpoint, Envelope, GpuDirect, Outcome, PeerId, RailCounters,
-    RawBuffer, Registration, Selector, Sink, Ticket,
+    Claim, Combine, Config, Connection, Counters, Endpoint, Envelope, GpuDirect, Outcome, PeerId, RailCounters, RawBuffer,
+    Registration, Selector, Sink, Ticket,
 };
 pub use error::{Error, PeerName, Result};
+pub use listener::{Connector, Listener, ListenerTicket};
 pub use request::{Completion, OwnedBuffer, Request};
 pub use scope::{Scope, ScopedDeviceReceive, ScopedReceive, ScopedRequest};
 pub use selector::{Any, Source, Tag};

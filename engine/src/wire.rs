@@ -42,6 +42,9 @@ pub(crate) mod kind {
     pub(crate) const HALT: u8 = 13;
     /// Answers it: that op, and 1 if they are.
     pub(crate) const HALTED: u8 = 14;
+    /// Closes the connection that has this `context` at the receiver: its context at the sender, and
+    /// 1 if it is an answer.
+    pub(crate) const HANG_UP: u8 = 15;
 
     /// Bytes for a window: its id, the offset, and in `context` 1 if they may overtake other
     /// messages; the bytes.

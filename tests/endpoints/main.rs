@@ -7,6 +7,7 @@ mod buffer;
 mod common;
 mod connections;
 mod fabric;
+mod listeners;
 mod node;
 mod rails;
 mod rogue;

@@ -18,11 +18,12 @@ use crate::common::named_backend;
 use crate::fabric::{Fabric, options};
 
 pub(crate) const SECRET: &str = "the secret of these tests";
+pub(crate) const NO_SECRET: &str = "";
 /// A node with this setting can make blocking calls.
 pub(crate) const WAITS: &str = "WEFTLINK_TEST_WAITS";
 /// The context of [`assert_can_send`], which no test uses otherwise.
 const CHECK_CONTEXT: u32 = 999;
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// One of a node's operations.
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +60,9 @@ impl Node {
         pulls: bool,
         secret: &str,
     ) -> Self {
-        let domain = Domain::new(&[backend], None, Secret::new(secret).unwrap()).unwrap();
+        let secret = Some(secret).filter(|&text| text != NO_SECRET);
+        let secret = secret.map(|text| Secret::new(text).unwrap());
+        let domain = Domain::new(&[backend], None, secret).unwrap();
         let mut endpoint = domain.open(options).unwrap();
         endpoint.config_mut().receiver_pulls = pulls.then_some(true);
         // Nobody drives its peers while it closes, so it does not wait for them unless it is told to.

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::lane::LOOPBACK;
+use super::lane::{LOOPBACK, Lane};
 use super::op::{Op, Role, Stage};
 use super::peer::{Peer, State};
 use super::{Core, Endpoint, Fault, PeerId};
@@ -54,13 +54,7 @@ impl Endpoint {
                 self.pump_now(id, false);
             }
             let peer = &self.core.peers[id];
-            let mut has_arrived = || match &peer.rails {
-                Some(rails) => rails.is_drained(&mut self.lanes),
-                None => {
-                    peer.paths().all(|path| self.lanes[path.lane].transport.is_drained(path.link))
-                }
-            };
-            drained &= peer.state != State::Ready || peer.urgent.is_empty() && has_arrived();
+            drained &= peer.state != State::Ready || peer.is_drained(&mut self.lanes);
         }
         drained
     }
@@ -81,6 +75,15 @@ impl Endpoint {
 }
 
 impl Peer {
+    /// Whether all that it has been sent or told will arrive. It must be ready.
+    pub(super) fn is_drained(&self, lanes: &mut [Lane]) -> bool {
+        self.urgent.is_empty()
+            && match &self.rails {
+                Some(rails) => rails.is_drained(lanes),
+                None => self.paths().all(|path| lanes[path.lane].transport.is_drained(path.link)),
+            }
+    }
+
     /// Whether it has yet to use any of its rails, which it does only when it polls.
     fn is_unconfirmed(&self) -> bool {
         self.rails.as_ref().is_some_and(|rails| !rails.is_established)

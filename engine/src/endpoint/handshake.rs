@@ -1,6 +1,6 @@
 //! Authenticates a link.
 //!
-//! Each end proves that it knows the secret, by a MAC over both ids and both nonces:
+//! Each end proves that it knows the acceptor's secret, by a MAC over both ids and both nonces:
 //! `HELLO`, `CHALLENGE`, `PROOF`. Nothing else is sent before the link has been selected.
 
 use std::collections::VecDeque;
@@ -107,7 +107,9 @@ impl Endpoint {
     ) -> Result<(), Fault> {
         const UNEXPECTED: Fault = Fault::Protocol("its handshake is malformed");
         const WRONG_SECRET: Fault = Fault::Protocol("its WEFTLINK_SECRET is not ours");
-        let (our_id, secret) = (self.address.id(), self.secret.clone());
+        let dialled = self.handshake(lane, link).ok_or(UNEXPECTED)?.connecting_to;
+        let theirs = dialled.and_then(|peer| self.core.connections.secrets.get(&peer));
+        let (our_id, secret) = (self.address.id(), theirs.unwrap_or(&self.secret).clone());
         let handshake = self.handshake(lane, link).ok_or(UNEXPECTED)?;
         let we_connected = handshake.connecting_to.is_some();
         handshake.their_speed = f64::from_bits(header.stamp);

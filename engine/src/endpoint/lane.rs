@@ -31,7 +31,8 @@ pub(super) struct Lane {
     pub(super) cooling: u32,
     pub(super) links: Vec<Link>,
     pub(super) attributes: Attributes,
-    /// The payload of one fragment. No element of a reduction straddles two.
+    /// The payload of one fragment. No element of a reduction straddles two, and no line of 128
+    /// bytes, whose last word a GPU may be polling.
     pub(super) fragment: usize,
     /// How much of a message is sent without asking the receiver.
     pub(super) eager_limit: usize,
@@ -76,7 +77,7 @@ impl Lane {
             warmth: 0,
             cooling: 1,
             links: Vec::new(),
-            fragment: max_payload / 64 * 64,
+            fragment: max_payload / 128 * 128,
             eager_limit: in_flight
                 .clamp(SHORTEST_EAGER_LIMIT, LONGEST_EAGER_LIMIT)
                 .next_power_of_two(),

@@ -14,6 +14,9 @@ use crate::wire::{Header, kind};
 /// How long new links and deaths may go unnoticed while the endpoint is busy.
 const MAINTAIN_EVERY: Duration = Duration::from_millis(1);
 const POLLS_PER_CLOCK_READ: u32 = 1024;
+const MOST_POLLS_AT_ONCE: u32 = 256;
+/// How often a caller that spins in vain also looks at the lanes that have cooled.
+const POLLS_PER_COLD_POLL: u32 = 128;
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 
 impl Endpoint {
@@ -44,14 +47,37 @@ impl Endpoint {
 
     /// Makes progress for a caller that does not wait, and may not come back for a long time.
     pub fn catch_up(&mut self) {
-        let coarse_time = clock_gettime(ClockId::MonotonicCoarse);
-        if coarse_time != std::mem::replace(&mut self.last_coarse_time, coarse_time) {
-            self.maintain_after(Instant::now(), Duration::ZERO);
-        }
-        for _ in 0..256 {
+        self.maintain_on_a_new_tick();
+        for _ in 0..MOST_POLLS_AT_ONCE {
             if !self.progress() {
                 break;
             }
+        }
+    }
+
+    /// Like [`catch_up`](Self::catch_up), for a caller that spins: it stops as soon as `is_done`,
+    /// so the next message stays in the fabric until its receive has been posted.
+    #[inline(always)]
+    pub fn progress_until(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) -> bool {
+        for _ in 0..MOST_POLLS_AT_ONCE {
+            if is_done(self) {
+                return true;
+            }
+            if !self.progress() {
+                self.maintain_on_a_new_tick();
+                if self.polls.is_multiple_of(POLLS_PER_COLD_POLL) {
+                    self.poll_every_lane();
+                }
+                break;
+            }
+        }
+        false
+    }
+
+    fn maintain_on_a_new_tick(&mut self) {
+        let coarse_time = clock_gettime(ClockId::MonotonicCoarse);
+        if coarse_time != std::mem::replace(&mut self.last_coarse_time, coarse_time) {
+            self.maintain_after(Instant::now(), Duration::ZERO);
         }
     }
 
@@ -261,6 +287,7 @@ impl Core {
             kind::GOODBYE | kind::FAREWELL => self.on_goodbye(from),
             kind::HALT => self.on_halt(from, header),
             kind::HALTED => self.on_halted(from, header),
+            kind::HANG_UP => self.on_hang_up(from, header),
             kind::RAIL_DOWN => self.on_rail_down(from, header, payload),
             kind::PUT => self.on_put(from, header, payload),
             kind::QUERY => self.on_query(from, header, payload),

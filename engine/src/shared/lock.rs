@@ -66,8 +66,16 @@ impl BiasedLock {
         self.contend(thread)
     }
 
-    #[cold]
-    fn contend(&self, thread: usize) -> Held<'_> {
+    /// Takes the lock for a thread that comes only while the others are away. The bias is no harder
+    /// to earn afterwards.
+    pub(super) fn visit(&self) -> Held<'_> {
+        let mut state = self.exclude_others(1);
+        state.streak = 0;
+        Held::Contended { _guard: state }
+    }
+
+    /// If that ends a bias, the next one takes `penalty` times as long to earn.
+    fn exclude_others(&self, penalty: u64) -> MutexGuard<'_, Contention> {
         let mut state = self.contended.lock().unwrap_or_else(PoisonError::into_inner);
         let owner = self.owner.load(Relaxed);
         if owner != 0 {
@@ -81,9 +89,14 @@ impl BiasedLock {
             while self.inside[owner % SEATS].load(Acquire) {
                 yield_now();
             }
-            state.streak_needed =
-                state.streak_needed.saturating_mul(if cfg!(loom) { 1 } else { 4 });
+            state.streak_needed = state.streak_needed.saturating_mul(penalty);
         }
+        state
+    }
+
+    #[cold]
+    fn contend(&self, thread: usize) -> Held<'_> {
+        let mut state = self.exclude_others(if cfg!(loom) { 1 } else { 4 });
         state.streak = if state.last_thread == thread { state.streak + 1 } else { 1 };
         state.last_thread = thread;
         if state.streak >= state.streak_needed
@@ -175,6 +188,9 @@ mod tests {
             |count| (0..count).map(|_| matches!(lock.acquire(), Held::Biased(_))).last();
         assert_eq!(is_biased_after(FIRST_STREAK + 1), Some(fence::available()));
         std::thread::scope(|scope| scope.spawn(|| drop(lock.acquire())).join().unwrap());
+        assert_eq!(is_biased_after(1), Some(false));
+        assert_eq!(is_biased_after(4 * FIRST_STREAK), Some(fence::available()));
+        drop(lock.visit());
         assert_eq!(is_biased_after(1), Some(false));
         assert_eq!(is_biased_after(4 * FIRST_STREAK), Some(fence::available()));
     }

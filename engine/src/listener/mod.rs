@@ -1,0 +1,304 @@
+//! Making connections without a job.
+//!
+//! An address grows with its endpoint's devices, and one backend's part of it can be too long for
+//! a ticket. So a ticket names a TCP socket, on which the two ends prove that they have its key,
+//! and swap their addresses. The socket is then closed, and the links are made as in a job: on the
+//! fastest backend, and on every rail.
+
+mod exchange;
+mod ticket;
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+use weftlink_bootstrap::random_bytes;
+
+use self::exchange::{Line, Seal, Speaker, is_passing};
+pub use self::ticket::ListenerTicket;
+use crate::wire::Nonce;
+use crate::{Connection, Endpoint, Error, Result, SharedEndpoint};
+
+/// The most sockets that have proved nothing yet. Beyond it, the oldest makes room once it has had
+/// its time, and until then the others wait in the kernel's queue.
+const MAX_STRANGERS: usize = 64;
+const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Accepts any number of connections from those that have its [`ticket`](Self::ticket).
+///
+/// A connection is made only while [`accept`](Self::accept) is being called. Dropping the listener
+/// leaves those that it has given.
+pub struct Listener {
+    endpoint: SharedEndpoint,
+    socket: Socket,
+    ticket: ListenerTicket,
+    seal: Seal,
+    timeout: Duration,
+    strangers: VecDeque<Stranger>,
+    callers: VecDeque<Linking>,
+}
+
+struct Stranger {
+    line: Line,
+    nonce: Nonce,
+    since: Instant,
+}
+
+/// A connection whose ends know each other, and wait for a link.
+struct Linking {
+    line: Line,
+    connection: Connection,
+    since: Instant,
+}
+
+/// Connects to a [`Listener`], without blocking.
+pub struct Connector {
+    endpoint: SharedEndpoint,
+    seal: Seal,
+    timeout: Duration,
+    step: Step,
+}
+
+enum Step {
+    Calling { line: Line, card: Option<(u32, Nonce)>, since: Instant },
+    Linking(Linking),
+    Over,
+}
+
+#[cold]
+fn no_connection(socket: SocketAddr, cause: impl Display) -> Error {
+    Error::NoConnection { socket, cause: cause.to_string() }
+}
+
+fn system(action: impl Display, cause: std::io::Error) -> Error {
+    weftlink_transport::Error::system(action, cause).into()
+}
+
+impl Linking {
+    fn is_done(&mut self, endpoint: &SharedEndpoint, timeout: Duration) -> Result<bool> {
+        let other_end = self.line.other_end;
+        let is_told = self.line.flush().map_err(|cause| no_connection(other_end, cause))?;
+        let is_linked = endpoint.with(|endpoint| {
+            endpoint.catch_up();
+            endpoint.is_linked(self.connection)
+        });
+        if is_linked.map_err(|cause| no_connection(other_end, cause))? && is_told {
+            return Ok(true);
+        }
+        if self.since.elapsed() > timeout {
+            let waiting_for = format!("a link to the endpoint at {}", other_end.ip());
+            return Err(Error::Timeout { after: timeout, waiting_for });
+        }
+        Ok(false)
+    }
+
+    fn abandon(&self, endpoint: &SharedEndpoint) {
+        endpoint.with(|endpoint| endpoint.hang_up(self.connection));
+    }
+}
+
+impl Listener {
+    /// Listens at `ip`, on a port that the kernel chooses. `timeout` bounds the making of each
+    /// connection, and not the wait for one.
+    ///
+    /// # Errors
+    /// [`Error::System`].
+    pub fn new(endpoint: &SharedEndpoint, ip: IpAddr, timeout: Duration) -> Result<Self> {
+        let listen = || {
+            let any_port = SocketAddr::new(ip.to_canonical(), 0);
+            let family = socket2::Domain::for_address(any_port);
+            let socket = Socket::new(family, socket2::Type::STREAM, None)?;
+            socket.set_nonblocking(true)?;
+            socket.bind(&any_port.into())?;
+            socket.listen(i32::MAX)?;
+            let bound = socket.local_addr()?.as_socket().unwrap_or(any_port);
+            Ok((socket, bound))
+        };
+        let (socket, bound) = listen().map_err(|cause| system(format!("listen at {ip}"), cause))?;
+        let ticket = ListenerTicket { socket: bound, key: random_bytes()? };
+        let seal = Seal::new(&ticket.key, endpoint.lock().shared_secret());
+        let (endpoint, strangers, callers) = (endpoint.clone(), VecDeque::new(), VecDeque::new());
+        Ok(Self { endpoint, socket, ticket, seal, timeout, strangers, callers })
+    }
+
+    /// What a [`Connector`] needs.
+    pub fn ticket(&self) -> ListenerTicket {
+        self.ticket
+    }
+
+    /// Makes progress without waiting, and gives a new connection, if there is one, with the IP
+    /// address that it came from. Whoever lacks the ticket is turned away, and is no error.
+    ///
+    /// # Errors
+    /// [`Error::NoConnection`] or [`Error::Timeout`] for a caller that has the ticket and cannot be
+    /// linked, or [`Error::System`]. The listener goes on working.
+    pub fn accept(&mut self) -> Result<Option<(Connection, IpAddr)>> {
+        self.admit_strangers()?;
+        for _ in 0..self.strangers.len() {
+            let Some(stranger) = self.strangers.pop_front() else { break };
+            let from = stranger.line.other_end;
+            if let Err(cause) = self.hear(stranger) {
+                log::info!("a caller at {from} is turned away: {cause}");
+            }
+        }
+        if self.callers.is_empty() {
+            self.endpoint.with(Endpoint::catch_up);
+        }
+        for index in 0..self.callers.len() {
+            let is_done = self.callers[index].is_done(&self.endpoint, self.timeout);
+            if !matches!(is_done, Ok(false))
+                && let Some(caller) = self.callers.remove(index)
+            {
+                is_done.inspect_err(|_| caller.abandon(&self.endpoint))?;
+                return Ok(Some((caller.connection, caller.line.other_end.ip())));
+            }
+        }
+        Ok(None)
+    }
+
+    fn admit_strangers(&mut self) -> Result<()> {
+        for _ in 0..MAX_STRANGERS {
+            let is_full = self.strangers.len() == MAX_STRANGERS;
+            if is_full && self.strangers[0].since.elapsed() < STRANGER_PATIENCE {
+                break;
+            }
+            let (socket, from) = match self.socket.accept() {
+                Ok(accepted) => accepted,
+                Err(cause) if is_passing(&cause) => break,
+                Err(cause) if cause.kind() == std::io::ErrorKind::ConnectionAborted => continue,
+                Err(cause) => return Err(system("accept a connection", cause)),
+            };
+            if is_full {
+                self.strangers.pop_front();
+            }
+            let Some(Ok(mut line)) = from.as_socket().map(|from| Line::new(socket, from)) else {
+                continue;
+            };
+            let nonce = random_bytes()?;
+            line.queue(&self.seal.challenge(nonce));
+            self.strangers.push_back(Stranger { line, nonce, since: Instant::now() });
+        }
+        Ok(())
+    }
+
+    /// Puts a stranger back, or makes a caller of it.
+    fn hear(&mut self, mut stranger: Stranger) -> Result<(), Box<dyn std::error::Error>> {
+        let Some(body) = stranger.line.receive()? else {
+            self.strangers.push_back(stranger);
+            return Ok(());
+        };
+        let (theirs, nonce) = self.seal.read_card(&body, Speaker::Connector, stranger.nonce)?;
+        let nonces = [nonce, random_bytes()?];
+        let (ours, connection) = self.endpoint.with(|endpoint| {
+            endpoint.catch_up();
+            let ours = endpoint.new_card();
+            let connection = endpoint.open_connection(ours.context, theirs);
+            (ours, connection)
+        });
+        let mut line = stranger.line;
+        line.queue(&self.seal.card(&ours, Speaker::Listener, nonces));
+        self.callers.push_back(Linking { line, connection, since: Instant::now() });
+        Ok(())
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.callers.iter().for_each(|caller| caller.abandon(&self.endpoint));
+    }
+}
+
+impl Connector {
+    /// Starts to connect. `timeout` bounds the whole of it.
+    ///
+    /// # Errors
+    /// [`Error::NoConnection`].
+    pub fn new(
+        endpoint: &SharedEndpoint,
+        ticket: &ListenerTicket,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let line = Line::dial(ticket.socket).map_err(|cause| refused(ticket.socket, &cause))?;
+        let seal = Seal::new(&ticket.key, endpoint.lock().shared_secret());
+        let step = Step::Calling { line, card: None, since: Instant::now() };
+        Ok(Self { endpoint: endpoint.clone(), seal, timeout, step })
+    }
+
+    /// Makes progress without waiting, and gives the connection once it is made, with the
+    /// listener's IP address.
+    ///
+    /// # Errors
+    /// [`Error::NoConnection`], [`Error::Timeout`], or [`Error::StaleRequest`] after the end.
+    pub fn poll(&mut self) -> Result<Option<(Connection, IpAddr)>> {
+        self.advance().inspect_err(|_| self.give_up())
+    }
+
+    fn advance(&mut self) -> Result<Option<(Connection, IpAddr)>> {
+        if let Some(connection) = self.swap_cards()?
+            && let Step::Calling { line, since, .. } = std::mem::replace(&mut self.step, Step::Over)
+        {
+            self.step = Step::Linking(Linking { line, connection, since });
+        }
+        match &mut self.step {
+            Step::Calling { line, since, .. } if since.elapsed() > self.timeout => {
+                let waiting_for = format!("the listener at {} to accept", line.other_end);
+                Err(Error::Timeout { after: self.timeout, waiting_for })
+            }
+            Step::Calling { .. } => {
+                self.endpoint.with(Endpoint::catch_up);
+                Ok(None)
+            }
+            Step::Linking(linking) => {
+                let made = (linking.connection, linking.line.other_end.ip());
+                let is_done = linking.is_done(&self.endpoint, self.timeout)?;
+                if is_done {
+                    self.step = Step::Over;
+                }
+                Ok(is_done.then_some(made))
+            }
+            Step::Over => Err(Error::StaleRequest),
+        }
+    }
+
+    fn swap_cards(&mut self) -> Result<Option<Connection>> {
+        let Step::Calling { line, card, .. } = &mut self.step else { return Ok(None) };
+        let listener = line.other_end;
+        let failed = |cause| no_connection(listener, cause);
+        while let Some(body) = line.receive().map_err(|cause| refused(listener, &cause))? {
+            if let Some((context, nonce)) = *card {
+                let (theirs, _) =
+                    self.seal.read_card(&body, Speaker::Listener, nonce).map_err(failed)?;
+                return Ok(Some(self.endpoint.lock().open_connection(context, theirs)));
+            }
+            let nonces = [self.seal.read_challenge(&body).map_err(failed)?, random_bytes()?];
+            let ours = self.endpoint.lock().new_card();
+            *card = Some((ours.context, nonces[1]));
+            line.queue(&self.seal.card(&ours, Speaker::Connector, nonces));
+        }
+        Ok(None)
+    }
+
+    fn give_up(&mut self) {
+        match std::mem::replace(&mut self.step, Step::Over) {
+            Step::Calling { card: Some((context, _)), .. } => {
+                self.endpoint.lock().discard_card(context);
+            }
+            Step::Linking(linking) => linking.abandon(&self.endpoint),
+            Step::Calling { .. } | Step::Over => {}
+        }
+    }
+}
+
+impl Drop for Connector {
+    fn drop(&mut self) {
+        self.give_up();
+    }
+}
+
+fn refused(listener: SocketAddr, cause: &std::io::Error) -> Error {
+    let remedy = "the listener has been closed, its process has ended, or that address cannot be \
+                  reached from here";
+    no_connection(listener, format_args!("{cause}; {remedy}"))
+}
