@@ -131,7 +131,11 @@ impl Domain {
         let rail_settings = RailSettings::read(&options.settings)?;
         let gpu_direct = GpuDirect::read(&options.settings)?;
         let pinning = PinningLimits::read(&options.settings)?;
-        weftlink_tracing::start(options.settings.parse("WEFTLINK_LTTNG", "on or off", parse_switch)?);
+        weftlink_tracing::start(options.settings.parse(
+            "WEFTLINK_LTTNG",
+            "on or off",
+            parse_switch,
+        )?);
         let by_name = |(backend, opened): OpenBackend| {
             (backend, opened.into_iter().map(|(device, it)| (device.name, it)).collect())
         };

@@ -22,8 +22,8 @@ pub use address::Address;
 pub use channel::{Channel, Status};
 pub use domain::{Domain, Offer};
 pub use endpoint::{
-    Claim, Combine, Config, Connection, Counters, Endpoint, Envelope, GpuDirect, Outcome, PeerId, RailCounters, RawBuffer,
-    Registration, Selector, Sink, Ticket,
+    Claim, Combine, Config, Connection, Counters, Endpoint, Envelope, GpuDirect, Outcome, PeerId,
+    RailCounters, RawBuffer, Registration, Selector, Sink, Ticket,
 };
 pub use error::{Error, PeerName, Result};
 pub use listener::{Connector, Listener, ListenerTicket};

@@ -136,7 +136,7 @@ unsafe impl Transport for NicTransport {
     }
 
     unsafe fn register(&mut self, memory: &Memory<'_>, access: Access) -> Result<RegionId> {
-        let (Memory { address, len, .. }, mut state) = (*memory, self.nic.state());
+        let (&Memory { address, len, .. }, mut state) = (memory, self.nic.state());
         let (way, backing) = match memory.kind {
             MemoryKind::DmaBuf { file, offset } => {
                 assert!(state.takes_dma_bufs);

@@ -86,6 +86,10 @@ impl Inner {
     pub(super) fn lock(&self) -> Guard<'_> {
         Guard { inner: self, held: ManuallyDrop::new(self.lock.acquire()) }
     }
+
+    pub(super) fn visit(&self) -> Guard<'_> {
+        Guard { inner: self, held: ManuallyDrop::new(self.lock.visit()) }
+    }
 }
 
 impl Guard<'_> {

@@ -1,0 +1,184 @@
+/* Sends, grouped receives, tags, and the memory that they use. */
+#define _GNU_SOURCE
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "host.h"
+
+void sizes_case(void) {
+    const size_t sizes[] = {0, 1, 0, 63, 4096, 8065, 32769, 128 << 10, (256 << 10) + 1, scaled(9000001, 700001)};
+    void *comm = open_comm(context, device, 0);
+    for (unsigned i = 0; i < sizeof sizes / sizeof *sizes; i++) pass_message(comm, rank == 0, sizes[i], i);
+    /* An empty buffer needs no address, and no buffer needs a registration. */
+    unsigned char plain[3] = {rank, rank, rank};
+    buffer none = {NULL, 0, NULL}, unregistered = {plain, 3, NULL};
+    OK(await(rank ? post_receive(comm, none, 0) : post_send(comm, none, 0, 0), NULL));
+    OK(await(rank ? post_receive(comm, unregistered, 0) : post_send(comm, unregistered, 2, 0), NULL));
+    CHECK(plain[0] == 0 && plain[1] == 0 && plain[2] == rank);
+    if (rank == 1) {
+        void *data = plain, *memory = NULL, *request = (void *)1;
+        OK(net->iflush(comm, 1, &data, (int[]){2}, &memory, &request));
+        CHECK(!request);
+    }
+    close_comm(comm, 0);
+}
+
+/* Posts a group whose slots are consecutive parts of a buffer, from the slot `first`. */
+static void *post_group(void *comm, buffer all, size_t slot_bytes, size_t first, int n, int *tags) {
+    void *data[MAX_GROUP], *memories[MAX_GROUP], *request = NULL;
+    size_t sizes[MAX_GROUP];
+    for (int i = 0; i < n; i++) {
+        data[i] = all.data + (first + i) * slot_bytes;
+        sizes[i] = slot_bytes;
+        memories[i] = all.memory;
+    }
+    OK(net_irecv(comm, n, data, sizes, tags, memories, &request));
+    CHECK(request);
+    return request;
+}
+
+static void *send_slot(void *comm, buffer all, size_t slot_bytes, size_t slot, size_t bytes, int tag) {
+    buffer part = {all.data + slot * slot_bytes, slot_bytes, all.memory};
+    fill(part.data, bytes, slot);
+    return post_send(comm, part, bytes, tag);
+}
+
+static bool slot_holds(buffer all, size_t slot_bytes, size_t slot, size_t bytes) {
+    unsigned char *data = all.data + slot * slot_bytes;
+    return holds(data, bytes, slot) && is_blank(data + bytes, slot_bytes - bytes);
+}
+
+void depth_case(void) {
+    enum { SENDS = MAX_REQUESTS * MAX_GROUP };
+    size_t slot_bytes = scaled(40000, 2000);
+#define BYTES_OF(slot) ((slot) * 7919 % (slot_bytes + 1))
+    void *comm = open_comm(context, device, 0), *requests[SENDS];
+    for (int first = 0; first < 2; first++) {
+        buffer all = new_buffer(comm, SENDS * slot_bytes);
+        if (rank != first) meet();
+        /* The sends of a group come in the reverse order of its slots. */
+        for (size_t i = 0; rank == 0 && i < SENDS; i++)
+            requests[i ^ 7] = send_slot(comm, all, slot_bytes, i ^ 7, BYTES_OF(i ^ 7), (i ^ 7) % MAX_GROUP);
+        for (size_t i = 0; rank == 1 && i < MAX_REQUESTS; i++)
+            requests[i] = post_group(comm, all, slot_bytes, i * MAX_GROUP, MAX_GROUP, (int[]){0, 1, 2, 3, 4, 5, 6, 7});
+        if (rank == first) meet();
+
+        size_t count = rank ? MAX_REQUESTS : SENDS, per_request = rank ? MAX_GROUP : 1;
+        for (size_t turn = 0; turn < count; turn++) {
+            size_t i = (count - 1 + turn * 13) % count;
+            int sizes[MAX_GROUP];
+            OK(await(requests[i], sizes));
+            for (size_t j = 0, slot = i * per_request; j < per_request; j++, slot++)
+                CHECK(sizes[j] == (int)BYTES_OF(slot) && slot_holds(all, slot_bytes, slot, BYTES_OF(slot)));
+        }
+        free_buffer(comm, all);
+    }
+
+    /* A comm that is full says to try again. */
+    void *request = &request, *data = NULL;
+    for (int posted = 0; request; posted++) {
+        CHECK(posted < 5000);
+        OK(rank ? net_irecv(comm, 1, &data, (size_t[]){0}, (int[]){1}, &data, &request)
+                : net_isend(comm, NULL, 0, 2, NULL, &request));
+    }
+    meet();
+    close_comm(comm, 0);
+}
+
+void tags_case(void) {
+    enum { SLOTS = 6, LONG = 300000 };
+    const size_t bytes[SLOTS] = {10, LONG, 0, LONG - 1, 50, 60};
+    void *comm = open_comm(context, device, 0), *requests[SLOTS];
+    buffer all = new_buffer(comm, SLOTS * LONG);
+    if (rank == 0) {
+        /* The first two have no slot in the oldest group, and must not hold up those that do. */
+        const int order[SLOTS] = {3, 5, 1, 0, 2, 4}, tags[SLOTS] = {7, -2, 7, 9, 7, 9};
+        for (int i = 0; i < SLOTS; i++) {
+            int slot = order[i];
+            requests[slot] = send_slot(comm, all, LONG, slot, bytes[slot], tags[slot]);
+        }
+        for (int slot = 0; slot < SLOTS; slot++) OK(await(requests[slot], NULL));
+    } else {
+        int sizes[SLOTS];
+        OK(await(post_group(comm, all, LONG, 0, 3, (int[]){7, -2, 7}), sizes));
+        CHECK(is_blank(all.data + 3 * LONG, 3 * LONG));
+        requests[0] = post_group(comm, all, LONG, 3, 2, (int[]){9, 7});
+        OK(await(post_group(comm, all, LONG, 5, 1, (int[]){9}), sizes + 5));
+        OK(await(requests[0], sizes + 3));
+        for (int slot = 0; slot < SLOTS; slot++)
+            CHECK(sizes[slot] == (int)bytes[slot] && slot_holds(all, LONG, slot, bytes[slot]));
+    }
+    free_buffer(comm, all);
+    close_comm(comm, 0);
+}
+
+/* Plays a GPU under the LL protocols, which takes each line as soon as it is there. */
+void lines_case(void) {
+    enum { LINE = 128, TAKEN = 0xee };
+    size_t bytes = scaled(4 << 20, 1 << 19), lines = bytes / LINE;
+    void *comm = open_comm(context, device, 0);
+    if (rank == 0) {
+        pass_message(comm, true, bytes, 5);
+        close_comm(comm, 0);
+        return;
+    }
+    /* Elsewhere the kernel or a NIC is writing while we look. */
+    bool only_calls_write = has_setting("WEFTLINK_BACKEND", "shm") && has_setting("WEFTLINK_NCCL_THREAD", "off");
+    unsigned char *expected = malloc(bytes);
+    bool *is_taken = calloc(lines, sizeof *is_taken);
+    fill(expected, bytes, 5);
+    buffer it = new_buffer(comm, bytes);
+    void *request = post_receive(comm, it, 3);
+    for (int done = 0; !done;) {
+        OK(net->test(request, &done, NULL));
+        for (size_t i = 0; i < lines; i++) {
+            unsigned char *line = it.data + i * LINE;
+            if (is_taken[i]) continue;
+            if ((is_taken[i] = !memcmp(line, expected + i * LINE, LINE))) memset(line, TAKEN, LINE);
+            else CHECK(!only_calls_write || is_blank(line, LINE));
+        }
+    }
+    memset(expected, TAKEN, bytes);
+    CHECK(!memcmp(it.data, expected, bytes));
+    free(expected);
+    free(is_taken);
+    free_buffer(comm, it);
+    close_comm(comm, 0);
+}
+
+void registrations_case(void) {
+    enum { BYTES = 600000, START = 4097 };
+    void *comm = open_comm(context, device, 0), *other = open_comm(context, device, 0), *inner, *same;
+    buffer it = new_buffer(other, BYTES);
+    OK(net_register(comm, it.data + START, BYTES - START, PTR_HOST, &inner));
+    OK(net_register(comm, it.data, BYTES, PTR_HOST, &same));
+    if (rank == 0) fill(it.data, BYTES, 1);
+    /* A handle serves other comms, and ranges that overlap come and go without harm. */
+    void *request = rank ? post_receive(comm, it, 0) : post_send(comm, it, BYTES, 0);
+    OK(net->deregMr(comm, same));
+    OK(await(request, NULL));
+    CHECK(holds(it.data, BYTES, 1));
+    OK(net->deregMr(other, it.memory));
+    it.memory = NULL;
+    buffer part = {it.data + START, BYTES - START, inner};
+    if (rank == 0) fill(part.data, part.bytes, 2);
+    OK(await(rank ? post_receive(comm, part, 0) : post_send(comm, part, part.bytes, 0), NULL));
+    CHECK(holds(part.data, part.bytes, 2));
+    OK(net->deregMr(comm, inner));
+    free_buffer(comm, it);
+
+    int file = memfd_create("dma-buf", MFD_CLOEXEC);
+    CHECK(file >= 0 && !ftruncate(file, BYTES));
+    buffer mapped = {mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), BYTES, NULL};
+    OK(net->regMrDmaBuf(comm, mapped.data, BYTES, PTR_HOST, 0, file, &mapped.memory));
+    CHECK(!close(file));
+    if (rank == 0) fill(mapped.data, BYTES, 3);
+    OK(await(rank ? post_receive(comm, mapped, 0) : post_send(comm, mapped, BYTES, 0), NULL));
+    CHECK(holds(mapped.data, BYTES, 3));
+    OK(net->deregMr(comm, mapped.memory));
+    CHECK(!munmap(mapped.data, BYTES));
+    close_comm(other, 0);
+    close_comm(comm, 0);
+}
