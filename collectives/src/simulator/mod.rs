@@ -24,9 +24,11 @@ const LONGEST_COPIED: usize = 128 << 10;
 /// What it costs to offer such a message, map it, and say that it has been read.
 const MAPPING_NS: f64 = 1500.0;
 
-/// A longer message has left the cache before it has all been handled, and costs this much more.
-const LONGEST_CACHED: usize = 512 << 10;
+/// Over a segment in one round and direction, for one peer of the host or for several, pushes a
+/// rank's buffers out of the cache. The bytes then cost this much more.
 const UNCACHED: f64 = 1.2;
+/// The part of a round's latency that shows when ranks run ahead of each other.
+const EXPOSED_LATENCY: f64 = 0.01;
 
 /// Sent and received.
 type Both = [f64; 2];
@@ -60,8 +62,7 @@ impl Tally<'_> {
             self.moving += MAPPING_NS;
         } else {
             self.bytes[link][direction] += bytes;
-            let effort = if len > LONGEST_CACHED && !is_read { UNCACHED * bytes } else { bytes };
-            self.moving += effort / [cluster.host, cluster.network][link].core_bandwidth;
+            self.moving += bytes / [cluster.host, cluster.network][link].core_bandwidth;
         }
         self.steps += 1;
     }
@@ -181,6 +182,9 @@ impl Simulator<'_> {
             let rank = self.hosts.rank_at(host, place);
             algorithm.round(&Shape { rank, ..*shape }, round, &mut tally);
 
+            let is_uncached = |&bytes: &f64| bytes > shape.segment as f64 && !self.mapped;
+            let uncached: f64 = tally.bytes[0].into_iter().filter(is_uncached).sum();
+            tally.moving += (UNCACHED - 1.0) * uncached / cluster.host.core_bandwidth;
             let messages = tally.messages.map(greater);
             let gaps = messages[0] * links[0].gap + messages[1] * links[1].gap;
             // The gap of the first message is part of its latency.
@@ -211,7 +215,7 @@ impl Simulator<'_> {
         }
         let shared = all_cores / looked_at as f64 * cluster.ranks_per_core;
         if self.is_one_way && self.hosts.count() == 1 {
-            return shared;
+            return shared + EXPOSED_LATENCY * latency;
         }
         let turns = if latency > 0.0 { cluster.turn * (cluster.ranks_per_core - 1.0) } else { 0.0 };
         turns + time.max(shared)
