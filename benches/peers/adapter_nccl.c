@@ -76,7 +76,8 @@ void lib_send_window(const void *data, size_t bytes, int count, int peer) {
     (void)peer;
     void *requests[64], *memory = memory_of(data, bytes * count);
     for (int i = 0; i < count; i++)
-        need(net->isend(outward, (char *)data + i * bytes, bytes, 0, memory, NULL, &requests[i]));
+        do need(net->isend(outward, (char *)data + i * bytes, bytes, 0, memory, NULL, &requests[i]));
+        while (!requests[i]);
     wait_for(requests, count);
 }
 

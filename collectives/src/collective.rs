@@ -39,6 +39,10 @@ impl Collective<u8> {
     pub fn barrier() -> Self {
         Self::moving(Kind::Barrier, 0)
     }
+
+    pub(crate) fn untyped(call: Call, user: Option<UserKernel>) -> Self {
+        Self { call, varying: None, user, element: PhantomData }
+    }
 }
 
 impl<T: Pod> Collective<T> {
@@ -55,14 +59,18 @@ impl<T: Pod> Collective<T> {
         Self { call, varying: None, user, element: PhantomData }
     }
 
-    fn varying(mut self, input: Option<&Blocks>, output: Option<&Blocks>) -> Self {
+    fn varying(self, input: Option<&Blocks>, output: Option<&Blocks>) -> Self {
         let sides = [input, output].map(|blocks| blocks.cloned().unwrap_or_default());
+        self.with_blocks(Varying { sides, unit: size_of::<T>() })
+    }
+
+    pub(crate) fn with_blocks(mut self, varying: Varying) -> Self {
         if self.call.kind.has_common_counts() {
-            let blocks = sides.iter().flat_map(Blocks::ranges);
-            let lengths = blocks.map(|block| block.len().wrapping_mul(size_of::<T>()));
+            let blocks = varying.sides.iter().flat_map(Blocks::ranges);
+            let lengths = blocks.map(|block| block.len().wrapping_mul(varying.unit));
             self.call.count = hash(lengths) as u32 as usize;
         }
-        Self { varying: Some(Arc::new(Varying { sides, unit: size_of::<T>() })), ..self }
+        Self { varying: Some(Arc::new(varying)), ..self }
     }
 
     /// Copies the root's data to every rank's. It is always in place.

@@ -198,12 +198,6 @@ fn every_form_of_a_collective_takes_device_memory() {
             persistent.wait()?;
             assert_eq!(persistent.device_output()?.to_vec()?, [3 * value; 2]);
         }
-
-        let call = weftlink_collectives::Call::new(weftlink_collectives::Kind::Allgather, 1);
-        let (own, mut all) = ([world.rank() as u8], DeviceBuffer::<u8>::zeroed(gpu, RANKS)?);
-        // SAFETY: the buffers have the call's lengths.
-        unsafe { world.run_raw_anywhere(call, own.as_ptr(), all.as_mut_ptr()) }?;
-        assert_eq!(all.to_vec()?, [0, 1, 2]);
         Ok(())
     });
 }

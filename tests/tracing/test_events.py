@@ -30,6 +30,7 @@ from support import (
     select,
     session,
     start,
+    traced,
 )
 
 LIBRARY = PREFIX / "lib/libweftlink.so.0"
@@ -52,6 +53,14 @@ class Messages(unittest.TestCase):
         traces = [events(killed()), events(cut_rail()), *(events(mixed(backend)) for backend in BACKENDS)]
         traces += [window_events(benchmark, "shm") for benchmark in ("put", "get", "atomic")]
         self.assertEqual({event.name: list(event.fields) for trace in traces for event in trace}, listed)
+
+    def test_the_nccl_plugins_events_carry_nccls_request(self) -> None:
+        folder, plugin = new_path(), {"LD_LIBRARY_PATH": str(PREFIX / "lib"), "NCCL_NET_PLUGIN": "weftlink"}
+        printed = run(*traced(folder), PREFIX / "nccl-host", "12", "label", status=0, **plugin).stdout
+        requests = dict(re.findall(r"(\w+_begin) (0x\w+)", printed))
+        self.assertEqual(requests.keys(), {"send_begin", "recv_begin"})
+        for name, request in requests.items():
+            self.assertEqual(only(events(folder), name, size=777).caller, int(request, 16))
 
     def test_what_begins_ends(self) -> None:
         request, packet = ("rank", "request"), ("rank", "peer", "rail", "device", "sequence", "request")

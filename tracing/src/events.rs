@@ -24,8 +24,8 @@ catalogue! {
         device: Text,
         /// Which of the links to the peer, from 0.
         rail: Small,
-        /// The communicator: twice its id for messages, and one more for its collectives. 0 where
-        /// no request is concerned.
+        /// The communicator: three times its id for messages, and one more for its collectives.
+        /// 0 where no request is concerned.
         comm: Small,
         /// The message's tag, or 2⁶⁴ − 1 for any. Within a collective, that collective's `number`.
         tag: Large,

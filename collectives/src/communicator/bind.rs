@@ -52,7 +52,7 @@ impl Communicator {
     }
 
     /// The buffers' lengths are in elements.
-    fn bind_varying(
+    pub(super) fn bind_varying(
         &self,
         call: Call,
         varying: &Varying,

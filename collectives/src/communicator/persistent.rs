@@ -43,13 +43,7 @@ impl Communicator {
         mut buffers: B,
     ) -> Result<Persistent<T, B>> {
         let (_, mut bound) = self.prepare(collective, &buffers.lend())?;
-        let can_be_mapped = |buffer: *const [u8]| {
-            let kind = weftlink_memory::kind_of(buffer.cast(), buffer.len());
-            buffer.is_empty() || matches!(kind, MemoryKind::Shared { .. })
-        };
-        let mut is_mapped = [u8::from(can_be_mapped(bound.input) && can_be_mapped(bound.output))];
-        self.allreduce_in_place(&mut is_mapped, Op::Min)?;
-        bound.call.mapped = is_mapped == [1];
+        bound.call.mapped = self.can_all_map(&bound)?;
         Ok(Persistent {
             communicator: self.share(),
             collective: collective.clone(),
@@ -58,6 +52,17 @@ impl Communicator {
             idle: Some(buffers),
             running: None,
         })
+    }
+
+    /// It is a collective.
+    pub(super) fn can_all_map(&self, bound: &Bound) -> Result<bool> {
+        let can_be_mapped = |buffer: *const [u8]| {
+            let kind = weftlink_memory::kind_of(buffer.cast(), buffer.len());
+            buffer.is_empty() || matches!(kind, MemoryKind::Shared { .. })
+        };
+        let mut is_mapped = [u8::from(can_be_mapped(bound.input) && can_be_mapped(bound.output))];
+        self.allreduce_in_place(&mut is_mapped, Op::Min)?;
+        Ok(is_mapped == [1])
     }
 }
 

@@ -7,7 +7,7 @@ use weftlink_memory::device::Gpu;
 use super::Communicator;
 use crate::blocks::Varying;
 use crate::buffers::Lent;
-use crate::executor::{Background, Bound, Execution, Plan, Scratch};
+use crate::executor::{Bound, Execution, Plan, Scratch};
 use crate::group::Ledger;
 use crate::reduce::finish::finish;
 use crate::{Buffers, Call, Collective, Reduction};
@@ -70,20 +70,31 @@ impl Communicator {
 
     #[inline(never)]
     fn run_unusual<T: Pod>(&self, collective: &Collective<T>, lent: &Lent<T>) -> Result<()> {
-        let bound = self.bind(collective, lent)?;
-        let plan = Plan::new(&self.group, &bound)?;
-        if needs_task(collective.call, lent.gpus) {
-            // SAFETY: the buffers are borrowed, and `wait` ends all use of them on every exit.
-            let ticket = unsafe { self.launch(collective, (plan, bound), lent.gpus) };
+        let planned = self.prepare(collective, lent)?;
+        // SAFETY: the buffers are borrowed.
+        unsafe { self.run_planned(collective, planned, lent.gpus) }
+    }
+
+    /// # Safety
+    /// The buffers are valid, on these GPUs, and nothing else uses them during the call.
+    pub(super) unsafe fn run_planned<T>(
+        &self,
+        collective: &Collective<T>,
+        (plan, bound): (Plan, Bound),
+        gpus: [Option<Gpu>; 2],
+    ) -> Result<()> {
+        if needs_task(collective.call, gpus) {
+            // SAFETY: the caller's promise, and `wait` ends all use of the buffers on every exit.
+            let ticket = unsafe { self.launch(collective, (plan, bound), gpus) };
             return self.channel.endpoint().wait(ticket).map(drop);
         }
-        // SAFETY: the buffers are borrowed.
+        // SAFETY: the caller's promise.
         unsafe {
             self.run_bound(&bound, plan.stamp, collective.varying.as_deref().map(|it| (it, &plan)))
         }
     }
 
-    /// Runs a collective on raw memory. It is in place if the shorter of the input and the output
+    /// Runs a collective on raw host memory. It is in place if the shorter of the input and the output
     /// is this rank's block of the longer. A barrier has neither, and a broadcast only an output.
     ///
     /// # Errors
@@ -100,44 +111,6 @@ impl Communicator {
         let bound = Bound::even(&self.group, call, input, output)?;
         // SAFETY: the caller's promise.
         unsafe { self.run_bound(&bound, call.fingerprint(), None) }
-    }
-
-    /// The same, where each pointer may be a device's, as [`Gpu::holding`] finds out.
-    ///
-    /// # Errors
-    /// As for [`run_raw`](Self::run_raw), or [`Error::System`] for a buffer that overruns its
-    /// device's allocation.
-    ///
-    /// # Safety
-    /// As for [`run_raw`](Self::run_raw).
-    #[doc(hidden)]
-    #[inline(always)]
-    pub unsafe fn run_raw_anywhere(
-        &self,
-        call: Call,
-        input: *const u8,
-        output: *mut u8,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match [Gpu::holding(input)?, Gpu::holding(output)?] {
-                [None, None] => self.run_raw(call, input, output),
-                gpus => self.run_raw_on(gpus, &Bound::even(&self.group, call, input, output)?),
-            }
-        }
-    }
-
-    #[inline(never)]
-    unsafe fn run_raw_on(&self, gpus: [Option<Gpu>; 2], bound: &Bound) -> Result<()> {
-        for (gpu, bytes) in gpus.into_iter().zip([bound.input, bound.output.cast_const()]) {
-            gpu.map(|gpu| gpu.allocation_of(bytes)).transpose()?;
-        }
-        let (endpoint, planned) =
-            (self.channel.endpoint(), (Plan::new(&self.group, bound)?, *bound));
-        // SAFETY: the caller's promise, and `wait` ends all use of the buffers on every exit.
-        let ticket =
-            unsafe { Background::start(endpoint, &self.group, planned, None, (None, gpus)) };
-        endpoint.wait(ticket).map(drop)
     }
 
     /// A call whose blocks vary brings its own plan.

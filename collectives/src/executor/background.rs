@@ -119,8 +119,8 @@ impl Background {
                 let end = if self.plan.needs_finishing { Stage::Between } else { Stage::Finished };
                 self.stage = round.map_or(end, Stage::Posting);
             }
-            // SAFETY: as above.
             (_, _, Some(widening)) => {
+                // SAFETY: as above.
                 match unsafe { widening.next(&self.plan, &mut self.devices) }? {
                     Some((chunk, blocks)) => {
                         // The execution is replaced before the blocks that it borrows are dropped.

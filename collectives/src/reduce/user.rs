@@ -18,6 +18,11 @@ type Function = dyn Fn(&[u8], &mut [u8]) + Send + Sync;
 pub struct UserKernel(Arc<Function>);
 
 impl UserKernel {
+    /// The function gets a left and a right operand, and leaves the result in the right.
+    pub fn new(function: impl Fn(&[u8], &mut [u8]) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(function))
+    }
+
     /// Computes `into = left op right`. `spare` is as long as they are.
     ///
     /// # Safety
@@ -76,7 +81,7 @@ impl<T: Pod> UserOp<T> {
         let on_bytes = move |left: &[u8], right: &mut [u8]| {
             function(bytemuck::cast_slice(left), bytemuck::cast_slice_mut(right));
         };
-        Self { kernel: UserKernel(Arc::new(on_bytes)), commutative: false, element: PhantomData }
+        Self { kernel: UserKernel::new(on_bytes), commutative: false, element: PhantomData }
     }
 }
 

@@ -14,6 +14,8 @@ use self::primitives::{AtomicBool, AtomicUsize, Mutex, MutexGuard, fence, thread
 /// How many different threads can ever own the bias. Each has a flag of its own, because a former
 /// owner may still raise and lower its flag at any later time.
 const SEATS: usize = if cfg!(loom) { 2 } else { 8 };
+/// As the owner, it says that the users take turns by themselves. No thread has that id.
+const UNSHARED: usize = usize::MAX;
 const FIRST_STREAK: u64 = if cfg!(loom) { 1 } else { 16 };
 
 pub(super) struct BiasedLock {
@@ -52,7 +54,11 @@ impl BiasedLock {
 
     #[inline(always)]
     pub(super) fn acquire(&self) -> Held<'_> {
-        let (thread, owner) = (thread_id(), self.owner.load(Relaxed));
+        let owner = self.owner.load(Relaxed);
+        if owner == UNSHARED {
+            return Held::Biased(&self.inside[0]);
+        }
+        let thread = thread_id();
         if owner / SEATS == thread {
             let inside = &self.inside[owner % SEATS];
             assert!(!inside.load(Relaxed), "an endpoint was locked twice by one thread");
@@ -64,6 +70,11 @@ impl BiasedLock {
             inside.store(false, Release);
         }
         self.contend(thread)
+    }
+
+    /// From now on, [`acquire`](Self::acquire) excludes nobody. `visit` must not be called.
+    pub(super) fn stop_excluding(&self) {
+        self.owner.store(UNSHARED, Relaxed);
     }
 
     /// Takes the lock for a thread that comes only while the others are away. The bias is no harder

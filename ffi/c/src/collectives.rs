@@ -1,74 +1,17 @@
-//! The collectives.
+//! Short forms of the blocking collectives whose blocks have one length.
 
 use std::ffi::{c_int, c_void};
 
-use weftlink::{DataType, Op};
-use weftlink_collectives::{Call, Kind};
+use weftlink::{Communicator, Gpu};
+use weftlink_collectives::{Call, Kind, Untyped};
 
-use crate::arguments::{self, bad, communicator};
+use crate::arguments::{self, communicator};
 use crate::result::{Failed, boundary};
-use crate::{weftlink_comm, weftlink_result};
-
-/// The type of a reduction's elements.
-pub type weftlink_type = c_int;
-
-/// `int8_t`
-pub const WEFTLINK_I8: weftlink_type = 0;
-/// `uint8_t`
-pub const WEFTLINK_U8: weftlink_type = 1;
-/// `int16_t`
-pub const WEFTLINK_I16: weftlink_type = 2;
-/// `uint16_t`
-pub const WEFTLINK_U16: weftlink_type = 3;
-/// `int32_t`
-pub const WEFTLINK_I32: weftlink_type = 4;
-/// `uint32_t`
-pub const WEFTLINK_U32: weftlink_type = 5;
-/// `int64_t`
-pub const WEFTLINK_I64: weftlink_type = 6;
-/// `uint64_t`
-pub const WEFTLINK_U64: weftlink_type = 7;
-/// IEEE half precision
-pub const WEFTLINK_F16: weftlink_type = 8;
-/// bfloat16
-pub const WEFTLINK_BF16: weftlink_type = 9;
-/// `float`
-pub const WEFTLINK_F32: weftlink_type = 10;
-/// `double`
-pub const WEFTLINK_F64: weftlink_type = 11;
-
-/// How a reduction combines elements.
-pub type weftlink_op = c_int;
-
-/// The sum. Integers wrap.
-pub const WEFTLINK_SUM: weftlink_op = 0;
-/// The product. Integers wrap.
-pub const WEFTLINK_PRODUCT: weftlink_op = 1;
-/// The least, or NaN if any is.
-pub const WEFTLINK_MIN: weftlink_op = 2;
-/// The greatest, or NaN if any is.
-pub const WEFTLINK_MAX: weftlink_op = 3;
-/// Bitwise and, for integers.
-pub const WEFTLINK_BIT_AND: weftlink_op = 4;
-/// Bitwise or, for integers.
-pub const WEFTLINK_BIT_OR: weftlink_op = 5;
-/// Bitwise exclusive or, for integers.
-pub const WEFTLINK_BIT_XOR: weftlink_op = 6;
-
-#[inline(always)]
-fn reduction(data_type: weftlink_type, op: weftlink_op) -> Result<(DataType, Op), Failed> {
-    let known_type = DataType::ALL[..=WEFTLINK_F64 as usize].get(data_type as usize);
-    let known_type =
-        known_type.ok_or_else(|| bad(format_args!("{data_type} is no weftlink_type")))?;
-    let known_op = Op::ALL[..=WEFTLINK_BIT_XOR as usize]
-        .get(op as usize)
-        .ok_or_else(|| bad(format_args!("{op} is no weftlink_op")))?;
-    Ok((*known_type, *known_op))
-}
+use crate::{reductions, weftlink_comm, weftlink_op, weftlink_result, weftlink_type};
 
 #[inline(always)]
 fn reducing(call: Call, data_type: weftlink_type, op: weftlink_op) -> Result<Call, Failed> {
-    reduction(data_type, op).map(|(data_type, op)| call.reducing(data_type, op))
+    Ok(call.reducing(reductions::data_type(data_type)?, reductions::op(op)?))
 }
 
 /// # Safety
@@ -83,10 +26,27 @@ unsafe fn run(
     boundary(|| unsafe {
         let (comm, call) = (communicator(comm)?, call()?);
         let (input_bytes, output_bytes) = call.bytes(comm.rank(), comm.size())?;
-        let input = arguments::buffer("the input", input, input_bytes)?;
-        let output = arguments::buffer("the output", output, output_bytes)?;
-        Ok(comm.run_raw(call, input.cast(), output.cast())?)
+        let input = arguments::buffer("the input", input, input_bytes)?.cast();
+        let output = arguments::buffer("the output", output, output_bytes)?.cast();
+        match [Gpu::holding(input)?, Gpu::holding(output)?] {
+            [None, None] => Ok(comm.run_raw(call, input, output)?),
+            _ => run_on_devices(comm, call, input, output),
+        }
     })
+}
+
+/// # Safety
+/// As for [`run`].
+#[inline(never)]
+unsafe fn run_on_devices(
+    comm: &Communicator,
+    call: Call,
+    input: *const u8,
+    output: *mut u8,
+) -> Result<(), Failed> {
+    let untyped = Untyped { call, blocks: Default::default(), user: None, input, output };
+    // SAFETY: the caller's promise.
+    Ok(unsafe { comm.plan(untyped)?.run() }?)
 }
 
 /// Returns when every rank has called it.
@@ -169,41 +129,78 @@ pub unsafe extern "C" fn weftlink_alltoall(
     unsafe { run(comm, call, (input, output)) }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Combines the ranks' inputs, and gives the root the result. The others' `output` is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftlink_reduce(
+    comm: *const weftlink_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    data_type: weftlink_type,
+    op: weftlink_op,
+    root: c_int,
+) -> weftlink_result {
+    let call = || {
+        reducing(Call::new(Kind::Reduce, count).rooted_at(arguments::rank(root)?), data_type, op)
+    };
+    // SAFETY: the caller's pointers are valid during the call.
+    unsafe { run(comm, call, (input, output)) }
+}
 
-    #[test]
-    fn each_constant_names_its_type_or_operation() {
-        let types = [
-            WEFTLINK_I8,
-            WEFTLINK_U8,
-            WEFTLINK_I16,
-            WEFTLINK_U16,
-            WEFTLINK_I32,
-            WEFTLINK_U32,
-            WEFTLINK_I64,
-            WEFTLINK_U64,
-            WEFTLINK_F16,
-            WEFTLINK_BF16,
-            WEFTLINK_F32,
-            WEFTLINK_F64,
-        ];
-        let named = types.map(|number| reduction(number, WEFTLINK_SUM).ok().unwrap().0.to_string());
-        assert_eq!(named.join(" "), "i8 u8 i16 u16 i32 u32 i64 u64 f16 bf16 f32 f64");
-        let ops = [
-            WEFTLINK_SUM,
-            WEFTLINK_PRODUCT,
-            WEFTLINK_MIN,
-            WEFTLINK_MAX,
-            WEFTLINK_BIT_AND,
-            WEFTLINK_BIT_OR,
-            WEFTLINK_BIT_XOR,
-        ];
-        let named = ops.map(|number| reduction(WEFTLINK_U8, number).ok().unwrap().1);
-        assert_eq!(
-            named,
-            [Op::Sum, Op::Product, Op::Min, Op::Max, Op::BitAnd, Op::BitOr, Op::BitXor]
-        );
-    }
+/// Gives the root all the ranks' inputs, in order. The others' `output` is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftlink_gather(
+    comm: *const weftlink_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    bytes_per_rank: usize,
+    root: c_int,
+) -> weftlink_result {
+    let call = || Ok(Call::new(Kind::Gather, bytes_per_rank).rooted_at(arguments::rank(root)?));
+    // SAFETY: the caller's pointers are valid during the call.
+    unsafe { run(comm, call, (input, output)) }
+}
+
+/// Gives rank r block r of the root's input. The others' `input` is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftlink_scatter(
+    comm: *const weftlink_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    bytes_per_rank: usize,
+    root: c_int,
+) -> weftlink_result {
+    let call = || Ok(Call::new(Kind::Scatter, bytes_per_rank).rooted_at(arguments::rank(root)?));
+    // SAFETY: the caller's pointers are valid during the call.
+    unsafe { run(comm, call, (input, output)) }
+}
+
+/// Gives rank r the inputs of ranks 0 to r, combined.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftlink_scan(
+    comm: *const weftlink_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    data_type: weftlink_type,
+    op: weftlink_op,
+) -> weftlink_result {
+    let call = || reducing(Call::new(Kind::Scan, count), data_type, op);
+    // SAFETY: the caller's pointers are valid during the call.
+    unsafe { run(comm, call, (input, output)) }
+}
+
+/// Gives rank r the inputs of ranks 0 to r - 1, combined. Rank 0's output is left as it is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftlink_exclusive_scan(
+    comm: *const weftlink_comm,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    data_type: weftlink_type,
+    op: weftlink_op,
+) -> weftlink_result {
+    let call = || reducing(Call::new(Kind::ExclusiveScan, count), data_type, op);
+    // SAFETY: the caller's pointers are valid during the call.
+    unsafe { run(comm, call, (input, output)) }
 }

@@ -5,13 +5,25 @@
 
 mod arguments;
 mod collectives;
+mod communicators;
+mod described;
 mod job;
+mod memory;
 mod messages;
+mod reductions;
+mod requests;
 mod result;
 mod tracing;
+mod windows;
 
 pub use collectives::*;
+pub use communicators::*;
+pub use described::*;
 pub use job::*;
+pub use memory::*;
 pub use messages::*;
+pub use reductions::*;
+pub use requests::*;
 pub use result::*;
 pub use tracing::*;
+pub use windows::*;

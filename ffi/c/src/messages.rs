@@ -1,53 +1,43 @@
 //! Messages from one rank to another.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 
-use weftlink::{Any, Communicator};
+use weftlink::{Any, Communicator, Source, Tag};
 use weftlink_engine::Ticket;
 
-use crate::arguments::{self, bad, communicator, required};
+use crate::arguments::{self, anywhere, bad, communicator, give};
+use crate::requests::{check_status, report, start, wait};
 use crate::result::{Failed, boundary};
-use crate::{weftlink_comm, weftlink_result};
+use crate::{weftlink_comm, weftlink_request, weftlink_result, weftlink_status};
 
 /// As the source of a receive, any rank.
 pub const WEFTLINK_ANY_SOURCE: c_int = -1;
 /// As the tag of a receive, any tag. No message can be sent with it.
 pub const WEFTLINK_ANY_TAG: u64 = 0xFFFF_FFFF_FFFF_FFFF;
 
-/// An operation under way. Its buffer must be left alone until it has been waited for.
-pub type weftlink_request = u64;
-
-/// A request with nothing left to wait for.
-pub const WEFTLINK_REQUEST_DONE: weftlink_request = 0;
-
-/// A message that was received.
-#[repr(C)]
-pub struct weftlink_status {
-    /// Set this to `sizeof(weftlink_status)`, so that later releases can add fields.
-    pub size: usize,
-    /// The message's length.
-    pub bytes: usize,
-    /// Its tag.
-    pub tag: u64,
-    /// The rank that sent it.
-    pub source: c_int,
-}
-
 /// # Safety
 /// `data` stays valid and unchanged until the ticket has been waited for.
 #[inline(always)]
 unsafe fn post_send(
     comm: &Communicator,
-    data: *const [u8],
-    to: c_int,
-    tag: u64,
+    (data, bytes): (*const c_void, usize),
+    (to, tag): (c_int, u64),
     may_batch: bool,
 ) -> Result<Ticket, Failed> {
     if tag == WEFTLINK_ANY_TAG {
         return Err(bad("a message cannot be sent with WEFTLINK_ANY_TAG"));
     }
+    let (data, to) = (anywhere("data", data, bytes)?, arguments::rank(to)?);
     // SAFETY: the caller's promise.
-    Ok(unsafe { comm.channel().post_send(data, arguments::rank(to)?, tag, may_batch) }?)
+    Ok(unsafe { comm.channel().post_send_from(data, to, tag, may_batch) }?)
+}
+
+#[inline(always)]
+fn selector(source: c_int, tag: u64) -> Result<(Source, Tag), Failed> {
+    let source =
+        if source == WEFTLINK_ANY_SOURCE { Any.into() } else { arguments::rank(source)?.into() };
+    Ok((source, if tag == WEFTLINK_ANY_TAG { Any.into() } else { tag.into() }))
 }
 
 /// # Safety
@@ -55,50 +45,12 @@ unsafe fn post_send(
 #[inline(always)]
 unsafe fn post_recv(
     comm: &Communicator,
-    buffer: *mut [u8],
-    source: c_int,
-    tag: u64,
+    (buffer, bytes): (*mut c_void, usize),
+    (source, tag): (c_int, u64),
 ) -> Result<Ticket, Failed> {
-    let source =
-        if source == WEFTLINK_ANY_SOURCE { Any.into() } else { arguments::rank(source)?.into() };
-    let tag = if tag == WEFTLINK_ANY_TAG { Any.into() } else { tag.into() };
+    let (buffer, (source, tag)) = (anywhere("buffer", buffer, bytes)?, selector(source, tag)?);
     // SAFETY: the caller's promise.
-    Ok(unsafe { comm.channel().post_recv(buffer, source, tag) }?)
-}
-
-/// Checks a status before anything starts, so that no message is lost to a bad one.
-///
-/// # Safety
-/// `status` is null, or its `size` can be read.
-#[inline(always)]
-unsafe fn check_status(status: *mut weftlink_status) -> Result<(), Failed> {
-    // SAFETY: the caller's promise.
-    match (!status.is_null()).then(|| unsafe { (*status).size }) {
-        Some(size) if size < size_of::<weftlink_status>() => {
-            Err(bad(format_args!("status.size is {size}; set it to sizeof(weftlink_status)")))
-        }
-        _ => Ok(()),
-    }
-}
-
-/// # Safety
-/// `status` has passed `check_status`.
-#[inline(always)]
-unsafe fn wait(
-    comm: &Communicator,
-    ticket: Ticket,
-    status: *mut weftlink_status,
-) -> Result<(), Failed> {
-    let outcome = comm.channel().endpoint().wait(ticket)?;
-    if !status.is_null() {
-        let got = comm.channel().status(outcome);
-        // SAFETY: the caller's promise.
-        unsafe {
-            ((*status).bytes, (*status).tag, (*status).source) =
-                (got.bytes, got.tag, got.source as c_int)
-        };
-    }
-    Ok(())
+    Ok(unsafe { comm.channel().post_recv_into(buffer, source, tag) }?)
 }
 
 /// Sends a message, and returns when `data` may be reused. That may be only after the message has
@@ -114,8 +66,7 @@ pub unsafe extern "C" fn weftlink_send(
     // SAFETY: the caller's pointers are valid during the call, which waits for the ticket.
     boundary(|| unsafe {
         let comm = communicator(comm)?;
-        let ticket = post_send(comm, arguments::buffer("data", data, bytes)?, to, tag, false)?;
-        wait(comm, ticket, std::ptr::null_mut())
+        wait(comm, post_send(comm, (data, bytes), (to, tag), false)?, null_mut())
     })
 }
 
@@ -133,15 +84,11 @@ pub unsafe extern "C" fn weftlink_recv(
     boundary(|| unsafe {
         let comm = communicator(comm)?;
         check_status(status)?;
-        wait(
-            comm,
-            post_recv(comm, arguments::buffer("buffer", buffer, bytes)?, source, tag)?,
-            status,
-        )
+        wait(comm, post_recv(comm, (buffer, bytes), (source, tag))?, status)
     })
 }
 
-/// Starts a send. Operations advance only during calls on the communicator.
+/// Starts a send.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_start_send(
     comm: *const weftlink_comm,
@@ -151,15 +98,8 @@ pub unsafe extern "C" fn weftlink_start_send(
     tag: u64,
     request: *mut weftlink_request,
 ) -> weftlink_result {
-    // SAFETY: the caller's pointers are valid, and `data` until the request has been waited for.
-    boundary(|| unsafe {
-        let (comm, request) = (communicator(comm)?, required("request", request)?);
-        request.write(WEFTLINK_REQUEST_DONE);
-        request.write(
-            post_send(comm, arguments::buffer("data", data, bytes)?, to, tag, true)?.to_bits(),
-        );
-        Ok(())
-    })
+    // SAFETY: the caller's pointers are valid, and `data` until the request has ended.
+    unsafe { start(request, || post_send(communicator(comm)?, (data, bytes), (to, tag), true)) }
 }
 
 /// Starts a receive.
@@ -172,49 +112,43 @@ pub unsafe extern "C" fn weftlink_start_recv(
     tag: u64,
     request: *mut weftlink_request,
 ) -> weftlink_result {
-    // SAFETY: the caller's pointers are valid, and `buffer` until the request has been waited for.
-    boundary(|| unsafe {
-        let (comm, request) = (communicator(comm)?, required("request", request)?);
-        request.write(WEFTLINK_REQUEST_DONE);
-        request.write(
-            post_recv(comm, arguments::buffer("buffer", buffer, bytes)?, source, tag)?.to_bits(),
-        );
-        Ok(())
-    })
+    // SAFETY: the caller's pointers are valid, and `buffer` until the request has ended.
+    unsafe { start(request, || post_recv(communicator(comm)?, (buffer, bytes), (source, tag))) }
 }
 
-/// Waits for a request, and sets it to WEFTLINK_REQUEST_DONE whether it succeeds or fails.
-/// `status` may be NULL, and means something only for a receive.
+/// Waits for a message and describes it, without receiving it. `status` may be NULL.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn weftlink_wait(
+pub unsafe extern "C" fn weftlink_probe(
     comm: *const weftlink_comm,
-    request: *mut weftlink_request,
+    source: c_int,
+    tag: u64,
     status: *mut weftlink_status,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call.
     boundary(|| unsafe {
-        let (comm, request) = (communicator(comm)?, required("request", request)?);
+        let (comm, (source, tag)) = (communicator(comm)?, selector(source, tag)?);
         check_status(status)?;
-        wait(comm, Ticket::from_bits(request.replace(WEFTLINK_REQUEST_DONE)), status)
+        let found = comm.probe(source, tag)?;
+        report(status, || found);
+        Ok(())
     })
 }
 
-/// Waits for `count` requests, and sets each to WEFTLINK_REQUEST_DONE. If one fails, the rest are
-/// cancelled, so all their buffers are free either way.
+/// The same without waiting. `*found` becomes 1 if there is a message, and otherwise 0.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn weftlink_wait_all(
+pub unsafe extern "C" fn weftlink_try_probe(
     comm: *const weftlink_comm,
-    requests: *mut weftlink_request,
-    count: usize,
+    source: c_int,
+    tag: u64,
+    found: *mut c_int,
+    status: *mut weftlink_status,
 ) -> weftlink_result {
-    // SAFETY: the caller's pointers are valid during the call, and `requests` has `count` entries.
-    // A ticket is a transparent number.
+    // SAFETY: the caller's pointers are valid during the call.
     boundary(|| unsafe {
-        let endpoint = communicator(comm)?.channel().endpoint();
-        if count == 0 {
-            return Ok(());
-        }
-        arguments::buffer("requests", requests.cast(), count.saturating_mul(size_of::<Ticket>()))?;
-        Ok(endpoint.wait_all(std::slice::from_raw_parts_mut(requests.cast::<Ticket>(), count))?)
+        give(("found", found), 0, || {
+            let (comm, (source, tag)) = (communicator(comm)?, selector(source, tag)?);
+            check_status(status)?;
+            Ok(comm.try_probe(source, tag)?.inspect(|&it| report(status, || it)).is_some().into())
+        })
     })
 }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use weftlink::transport::{self, ErrorKind};
 use weftlink::{Error, StartUpError};
 
 /// WEFTLINK_OK, or a WEFTLINK_ERROR_ code. Later releases may add codes.
@@ -21,7 +22,7 @@ pub const WEFTLINK_ERROR_MISMATCH: weftlink_result = 3;
 pub const WEFTLINK_ERROR_MESSAGE_TOO_LARGE: weftlink_result = 4;
 /// A rank has finished, died or become unreachable.
 pub const WEFTLINK_ERROR_PEER_LOST: weftlink_result = 5;
-/// A rank gave up its side of this transfer or collective.
+/// A rank gave up its side of this transfer or collective, or has freed its window.
 pub const WEFTLINK_ERROR_ABANDONED: weftlink_result = 6;
 /// The call took longer than WEFTLINK_TIMEOUT, and was cancelled.
 pub const WEFTLINK_ERROR_TIMEOUT: weftlink_result = 7;
@@ -31,7 +32,7 @@ pub const WEFTLINK_ERROR_SETTING: weftlink_result = 8;
 pub const WEFTLINK_ERROR_BACKEND: weftlink_result = 9;
 /// The job could not start.
 pub const WEFTLINK_ERROR_START_UP: weftlink_result = 10;
-/// The system refused, or a resource ran out.
+/// The system or a GPU's runtime refused or is missing, or a resource ran out.
 pub const WEFTLINK_ERROR_SYSTEM: weftlink_result = 11;
 /// A fault in Weftlink itself.
 pub const WEFTLINK_ERROR_INTERNAL: weftlink_result = 12;
@@ -65,11 +66,16 @@ impl From<Error> for Failed {
             Error::Argument(_)
             | Error::Length(_)
             | Error::UnsupportedOp(_)
+            | Error::OutsideWindow { .. }
+            | Error::Misaligned { .. }
             | Error::StaleRequest => WEFTLINK_ERROR_ARGUMENT,
+            Error::System(cause) if cause.kind() == ErrorKind::Invalid => WEFTLINK_ERROR_ARGUMENT,
             Error::Mismatch(_) => WEFTLINK_ERROR_MISMATCH,
             Error::MessageTooLarge { .. } => WEFTLINK_ERROR_MESSAGE_TOO_LARGE,
             Error::PeerLost { .. } => WEFTLINK_ERROR_PEER_LOST,
-            Error::Abandoned { .. } => WEFTLINK_ERROR_ABANDONED,
+            Error::Abandoned { .. } | Error::WindowClosed { .. } | Error::Cancelled(_) => {
+                WEFTLINK_ERROR_ABANDONED
+            }
             Error::Timeout { .. } | Error::StartUp(StartUpError::Timeout { .. }) => {
                 WEFTLINK_ERROR_TIMEOUT
             }
@@ -78,9 +84,17 @@ impl From<Error> for Failed {
                 WEFTLINK_ERROR_BACKEND
             }
             Error::StartUp(_) | Error::Malformed(_) => WEFTLINK_ERROR_START_UP,
+            Error::OperationPanicked => WEFTLINK_ERROR_INTERNAL,
             _ => WEFTLINK_ERROR_SYSTEM,
         };
         Self::new(code, error)
+    }
+}
+
+impl From<transport::Error> for Failed {
+    #[cold]
+    fn from(error: transport::Error) -> Self {
+        Error::from(error).into()
     }
 }
 

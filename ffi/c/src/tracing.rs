@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use crate::arguments::{self, bad, communicator, required};
+use crate::arguments::{self, bad, communicator};
 use crate::result::{Failed, boundary};
 use crate::{weftlink_comm, weftlink_result};
 
@@ -63,14 +63,11 @@ pub struct weftlink_rail_counters {
 /// # Safety
 /// `place` is null, or can be read and written for as many bytes as that field says.
 unsafe fn fill<T>(place: *mut T, make: impl FnOnce(usize) -> T) -> Result<(), Failed> {
-    let place = required("the place for the counters", place)?;
     // SAFETY: the caller's promise.
-    let size = unsafe { place.cast::<usize>().read() };
-    if size < size_of::<T>() {
-        return Err(bad(format_args!("the counters' size is {size}; set it to their sizeof")));
+    unsafe {
+        let place = arguments::sized("counters", place)?;
+        place.write(make(place.cast::<usize>().read()));
     }
-    // SAFETY: as above.
-    unsafe { place.write(make(size)) };
     Ok(())
 }
 

@@ -20,6 +20,7 @@ use crate::attendant::Attendant;
 use crate::failure::{Failure, Result};
 use crate::handle::{Handle, Kind, MAX_PORTS, Table};
 use crate::requests::Request;
+use crate::slots::Slots;
 
 /// How long closing waits for what has been sent to arrive.
 const LINGER: Duration = Duration::from_secs(2);
@@ -52,6 +53,7 @@ pub(crate) struct Comm {
     pub(crate) other_end: IpAddr,
     /// Its requests that have not been reported done, the oldest first.
     pub(crate) unfinished: VecDeque<Handle>,
+    pub(crate) slots: Slots,
     /// Why it takes no more.
     pub(crate) failure: Option<Failure>,
 }
@@ -117,8 +119,8 @@ impl Port {
             let way = if kind == Kind::SendComm { "sends to" } else { "receives from" };
             let (backend, _) = endpoint.route(connection.peer())?;
             log::info!("{} {way} {ip} by {backend}", self.name);
-            let comm =
-                Comm { connection, other_end: ip, unfinished: VecDeque::new(), failure: None };
+            let (unfinished, slots) = Default::default();
+            let comm = Comm { connection, other_end: ip, unfinished, slots, failure: None };
             book.comms.insert(kind, book.number.unwrap_or_default(), comm)
         })
     }

@@ -1,7 +1,4 @@
-//! Sends and grouped receives.
-//!
-//! NCCL gives the n-th send with a tag to the n-th slot with that tag, and so does the engine. So a
-//! send leaves at once, and does not wait to hear that its receive has been posted.
+//! Sends and grouped receives. Each slot is a receive of the engine, with NCCL's tag.
 
 use std::ffi::c_int;
 
@@ -14,8 +11,7 @@ use crate::port::{Book, Comm, Memory, Port};
 
 /// The most slots of a receive.
 pub(crate) const MAX_GROUP: usize = 8;
-/// Beyond these, a comm says to try again. They are more than NCCL needs, so that sends which wait
-/// for one tag leave room for the others.
+/// Beyond these, a comm says to try again. They are more than NCCL needs.
 const MAX_RECEIVES: usize = 4 * NCCL_NET_MAX_REQUESTS;
 const MAX_SENDS: usize = MAX_RECEIVES * MAX_GROUP;
 
@@ -125,23 +121,30 @@ fn outside(start: usize, len: usize, registered: &std::ops::Range<usize>) -> Fai
     ))
 }
 
-/// Starts a request, unless the comm has `limit` already.
+impl Comm {
+    /// Whether it has fewer than `limit` requests.
+    #[inline(always)]
+    fn has_room(&self, limit: usize) -> Result<bool> {
+        match &self.failure {
+            Some(failure) => Err(failure.at("the comm has failed")),
+            None => Ok(self.unfinished.len() < limit),
+        }
+    }
+}
+
+/// Starts a request. The trace events of what is posted next have it as their `caller`.
 #[inline(always)]
 fn start<'a>(
     (handle, comm): (Handle, &mut Comm),
     requests: &'a mut Table<Request>,
-    limit: usize,
-) -> Result<Option<(Handle, &'a mut Request)>> {
-    if let Some(failure) = &comm.failure {
-        return Err(failure.at("the comm has failed"));
-    }
-    if comm.unfinished.len() >= limit {
-        return Ok(None);
-    }
+) -> Result<(Handle, &'a mut Request)> {
     let (name, request) = requests.claim(Kind::Request, handle.port())?;
     (request.comm, request.failure, request.count) = (handle, None, 0);
     comm.unfinished.push_back(name);
-    Ok(Some((name, request)))
+    if weftlink_tracing::is_on() {
+        weftlink_tracing::set_trace_label(name.0);
+    }
+    Ok((name, request))
 }
 
 impl Port {
@@ -155,11 +158,17 @@ impl Port {
             let comm = comms.find(handle).filter(|_| handle.is(Kind::SendComm));
             let comm = comm.ok_or_else(|| handle.refused("send comm"))?;
             let (connection, data) = (comm.connection, buffer.resolve(memories)?);
-            let Some((name, request)) = start((handle, comm), requests, MAX_SENDS)? else {
+            if !comm.has_room(MAX_SENDS)? {
                 return Ok(Handle::NULL);
-            };
+            }
+            let claimed = comm.slots.claim(endpoint, connection, buffer.tag);
+            if matches!(claimed, Ok(false)) {
+                self.attendant.note_poll();
+                return Ok(Handle::NULL);
+            }
+            let (name, request) = start((handle, comm), requests)?;
             let envelope = connection.envelope(buffer.tag());
-            let posted = endpoint.check_can_send(connection).and_then(|()| {
+            let posted = claimed.and_then(|_| {
                 // SAFETY: the caller's promise.
                 unsafe { endpoint.post_send_from(connection.peer(), envelope, data, true) }
             });
@@ -187,9 +196,10 @@ impl Port {
             let mut next = (first, first.resolve(memories)?);
             (1..count).try_for_each(|index| buffer(index)?.resolve(memories).map(drop))?;
             let connection = comm.connection;
-            let Some((name, request)) = start((handle, comm), requests, MAX_RECEIVES)? else {
+            if !comm.has_room(MAX_RECEIVES)? {
                 return Ok(Handle::NULL);
-            };
+            }
+            let ((name, request), mut tags) = (start((handle, comm), requests)?, [0; MAX_GROUP]);
             loop {
                 let (slot, target) = next;
                 let tag = Some(slot.tag());
@@ -197,8 +207,10 @@ impl Port {
                     // SAFETY: the caller's promise.
                     unsafe { endpoint.post_receive_into(connection.selector(tag), target) }
                 });
+                tags[request.count] = slot.tag;
                 request.add(slot, posted);
                 if request.count == count {
+                    comm.slots.announce(endpoint, connection, &tags[..count]);
                     return Ok(name);
                 }
                 let slot = buffer(request.count)?;

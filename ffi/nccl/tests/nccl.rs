@@ -168,7 +168,7 @@ fn the_library_exports_the_tables_alone_and_links_no_vendor_library() {
 }
 
 #[test]
-#[ignore = "needs valgrind; `make test-nccl` runs it"]
+#[ignore = "needs valgrind; `make test-valgrind` runs it"]
 fn valgrind_finds_nothing() {
     for (backend, version) in [("shm", 12), ("tcp", 7)] {
         let mut command = prepare(Command::new("valgrind"), backend);

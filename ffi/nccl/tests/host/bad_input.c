@@ -142,6 +142,8 @@ void death_case(void) {
     enum { BYTES = 600000 };
     char handle[HANDLE_BYTES];
     void *outward = open_comm(context, device, 0), *inward = open_comm(context, device, 1), *listener, *comm;
+    void *unmatched = open_comm(context, device, 0);
+    pass_message(outward, rank == 0, 1, 0);
     if (rank == 1) {
         OK(net_listen(context, device, handle, &listener));
         tell(handle, sizeof handle);
@@ -150,13 +152,16 @@ void death_case(void) {
     }
     hear(handle, sizeof handle);
     buffer source = new_buffer(outward, BYTES), target = new_buffer(inward, BYTES);
-    void *send = post_send(outward, source, BYTES, 0), *receive = post_receive(inward, target, 0);
+    void *send = post_send(outward, source, BYTES, 3), *receive = post_receive(inward, target, 0);
     OK(net_connect(context, device, handle, &comm));
     tell("", 1);
     REFUSED(REMOTE_ERROR, "a receive from 127.0.0.1", await(receive, NULL));
     CHECK(was_logged(LOG_WARN, "is gone"));
     REFUSED(REMOTE_ERROR, "a send to 127.0.0.1", await(send, NULL));
     REFUSED(REMOTE_ERROR, "is gone", net_isend(outward, source.data, 1, 0, source.memory, &send));
+    /* A send that waits for its receive must not be told to try again for ever. */
+    REFUSED(REMOTE_ERROR, "is gone", await(post_send(unmatched, source, 1, 0), NULL));
+    close_comm(unmatched, 0);
     REFUSED(REMOTE_ERROR, "its process has ended", connect_in_vain(handle));
     free_buffer(outward, source);
     free_buffer(inward, target);

@@ -70,7 +70,11 @@ static void talk_to_oneself(void *from, void *to, size_t bytes) {
     }
     buffer source = new_buffer(sender, bytes), target = new_buffer(receiver, bytes);
     fill(source.data, bytes, 9);
-    void *requests[] = {post_send(sender, source, bytes, -1), post_receive(receiver, target, -1)};
+    void *requests[] = {NULL, post_receive(receiver, target, -1)};
+    for (int done; !requests[0];) {
+        OK(net->test(requests[1], &done, NULL));
+        OK(net_isend(sender, source.data, bytes, -1, source.memory, &requests[0]));
+    }
     for (int done[2] = {0, 0}; !done[0] || !done[1];)
         for (int i = 0; i < 2; i++)
             if (!done[i]) OK(net->test(requests[i], &done[i], NULL));
@@ -166,7 +170,8 @@ void closing_case(void) {
     OK(net_init(&other, -1));
     comm = open_comm(other, device, 0);
     buffer it = new_buffer(comm, bytes);
-    void *request = rank ? post_receive(comm, it, 1) : post_send(comm, it, bytes, 2), *pending;
+    void *request = rank ? post_receive(comm, it, 1) : post_send(comm, it, bytes, 1), *pending;
+    if (rank == 1) request = post_receive(comm, (buffer){NULL, 0, NULL}, 1);
     OK(net_listen(other, device, handle, &listener));
     OK(net_connect(other, device, handle, &pending));
     if (rank == 1) REFUSED(REMOTE_ERROR, "127.0.0.1", await(request, NULL));

@@ -71,6 +71,7 @@ void *await_accept(void *listener);
 /* A send comm on the rank `sender`, and its receive comm on the other. */
 void *open_comm(void *in, int on, int sender);
 void close_comm(void *comm, int sender);
+/* Tries again until the send is taken. */
 void *post_send(void *comm, buffer from, size_t bytes, int tag);
 void *post_receive(void *comm, buffer into, int tag);
 /* Tests until the request is done or has failed. */
@@ -82,7 +83,7 @@ void pass_message(void *comm, bool sends, size_t bytes, unsigned seed);
 void properties_case(void), virtual_devices_case(void), reloading_case(void);
 void connecting_case(void), one_thread_case(void), many_comms_case(void), closing_case(void);
 void sizes_case(void), depth_case(void), tags_case(void), lines_case(void), registrations_case(void);
-void threads_case(void), absence_case(void), gpu_case(void);
+void threads_case(void), absence_case(void), gpu_case(void), label_case(void);
 void bad_arguments_case(void), bad_handles_case(void), oversize_case(void), death_case(void), rail_case(void);
 
 #endif

@@ -39,6 +39,7 @@ static const struct {
     {"oversize", oversize_case, true},
     {"reloading", reloading_case, true},
     {"gpu", gpu_case, false},
+    {"label", label_case, false},
     {"rail", rail_case, false},
     /* Rank 1 does not outlive it. */
     {"death", death_case, true},

@@ -137,8 +137,8 @@ void close_comm(void *comm, int sender) { OK(rank == sender ? net->closeSend(com
 
 void *post_send(void *comm, buffer from, size_t bytes, int tag) {
     void *request = NULL;
-    OK(net_isend(comm, from.data, bytes, tag, from.memory, &request));
-    CHECK(request);
+    for (unsigned tries = 0; !request; pause_briefly(tries++))
+        OK(net_isend(comm, from.data, bytes, tag, from.memory, &request));
     return request;
 }
 

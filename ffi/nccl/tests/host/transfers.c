@@ -1,5 +1,6 @@
 /* Sends, grouped receives, tags, and the memory that they use. */
 #define _GNU_SOURCE
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -22,6 +23,17 @@ void sizes_case(void) {
         OK(net->iflush(comm, 1, &data, (int[]){2}, &memory, &request));
         CHECK(!request);
     }
+    close_comm(comm, 0);
+}
+
+/* Prints each rank's request, to be looked for in a trace. */
+void label_case(void) {
+    void *comm = open_comm(context, device, 0);
+    buffer it = new_buffer(comm, 777);
+    void *request = rank ? post_receive(comm, it, 0) : post_send(comm, it, 777, 0);
+    printf("%s %p\n", rank ? "recv_begin" : "send_begin", request);
+    OK(await(request, NULL));
+    free_buffer(comm, it);
     close_comm(comm, 0);
 }
 
@@ -55,19 +67,17 @@ void depth_case(void) {
     size_t slot_bytes = scaled(40000, 2000);
 #define BYTES_OF(slot) ((slot) * 7919 % (slot_bytes + 1))
     void *comm = open_comm(context, device, 0), *requests[SENDS];
-    for (int first = 0; first < 2; first++) {
+    for (int turn = 0; turn < 2; turn++) {
         buffer all = new_buffer(comm, SENDS * slot_bytes);
-        if (rank != first) meet();
+        for (size_t i = 0; rank == 1 && i < MAX_REQUESTS; i++)
+            requests[i] = post_group(comm, all, slot_bytes, i * MAX_GROUP, MAX_GROUP, (int[]){0, 1, 2, 3, 4, 5, 6, 7});
         /* The sends of a group come in the reverse order of its slots. */
         for (size_t i = 0; rank == 0 && i < SENDS; i++)
             requests[i ^ 7] = send_slot(comm, all, slot_bytes, i ^ 7, BYTES_OF(i ^ 7), (i ^ 7) % MAX_GROUP);
-        for (size_t i = 0; rank == 1 && i < MAX_REQUESTS; i++)
-            requests[i] = post_group(comm, all, slot_bytes, i * MAX_GROUP, MAX_GROUP, (int[]){0, 1, 2, 3, 4, 5, 6, 7});
-        if (rank == first) meet();
 
         size_t count = rank ? MAX_REQUESTS : SENDS, per_request = rank ? MAX_GROUP : 1;
-        for (size_t turn = 0; turn < count; turn++) {
-            size_t i = (count - 1 + turn * 13) % count;
+        for (size_t tested = 0; tested < count; tested++) {
+            size_t i = (count - 1 + tested * 13) % count;
             int sizes[MAX_GROUP];
             OK(await(requests[i], sizes));
             for (size_t j = 0, slot = i * per_request; j < per_request; j++, slot++)
@@ -77,14 +87,24 @@ void depth_case(void) {
     }
 
     /* A comm that is full says to try again. */
-    void *request = &request, *data = NULL;
-    for (int posted = 0; request; posted++) {
+    void *data = NULL, *request = rank ? &data : post_send(comm, (buffer){NULL, 0, NULL}, 0, 1);
+    int posted = 0;
+    for (; request; posted++) {
         CHECK(posted < 5000);
         OK(rank ? net_irecv(comm, 1, &data, (size_t[]){0}, (int[]){1}, &data, &request)
-                : net_isend(comm, NULL, 0, 2, NULL, &request));
+                : net_isend(comm, NULL, 0, 1, NULL, &request));
     }
+    CHECK(posted >= (rank ? MAX_REQUESTS : SENDS));
     meet();
     close_comm(comm, 0);
+}
+
+static void check_has_to_wait(void *comm, int tag) {
+    for (int i = 0; i < 100; i++) {
+        void *request = &request;
+        OK(net_isend(comm, NULL, 0, tag, NULL, &request));
+        CHECK(!request);
+    }
 }
 
 void tags_case(void) {
@@ -93,23 +113,40 @@ void tags_case(void) {
     void *comm = open_comm(context, device, 0), *requests[SLOTS];
     buffer all = new_buffer(comm, SLOTS * LONG);
     if (rank == 0) {
-        /* The first two have no slot in the oldest group, and must not hold up those that do. */
-        const int order[SLOTS] = {3, 5, 1, 0, 2, 4}, tags[SLOTS] = {7, -2, 7, 9, 7, 9};
+        check_has_to_wait(comm, 7);
+        meet();
+        /* Each is followed by a tag that has no free slot in the oldest group. */
+        const int order[SLOTS] = {1, 0, 2, 3, 4, 5}, tags[SLOTS] = {7, -2, 7, 9, 7, 9};
+        const int waiting[SLOTS] = {9, -2, -2, 9, 7, 7};
         for (int i = 0; i < SLOTS; i++) {
             int slot = order[i];
             requests[slot] = send_slot(comm, all, LONG, slot, bytes[slot], tags[slot]);
+            check_has_to_wait(comm, waiting[i]);
         }
         for (int slot = 0; slot < SLOTS; slot++) OK(await(requests[slot], NULL));
     } else {
         int sizes[SLOTS];
-        OK(await(post_group(comm, all, LONG, 0, 3, (int[]){7, -2, 7}), sizes));
-        CHECK(is_blank(all.data + 3 * LONG, 3 * LONG));
-        requests[0] = post_group(comm, all, LONG, 3, 2, (int[]){9, 7});
+        meet();
+        requests[0] = post_group(comm, all, LONG, 0, 3, (int[]){7, -2, 7});
+        requests[1] = post_group(comm, all, LONG, 3, 2, (int[]){9, 7});
         OK(await(post_group(comm, all, LONG, 5, 1, (int[]){9}), sizes + 5));
-        OK(await(requests[0], sizes + 3));
+        OK(await(requests[1], sizes + 3));
+        OK(await(requests[0], sizes));
         for (int slot = 0; slot < SLOTS; slot++)
             CHECK(sizes[slot] == (int)bytes[slot] && slot_holds(all, LONG, slot, bytes[slot]));
     }
+    free_buffer(comm, all);
+
+    /* Two sends run ahead with the last tag, and their slots then turn out to be in groups. */
+    all = new_buffer(comm, 4 * 10);
+    for (int slot = 1; rank == 0 && slot <= 2; slot++) requests[slot] = send_slot(comm, all, 10, slot, 10, 9);
+    meet();
+    for (int group = 0; rank == 1 && group < 2; group++)
+        requests[group] = post_group(comm, all, 10, 2 * group, 2, group ? (int[]){9, 5} : (int[]){4, 9});
+    if (rank == 0) requests[0] = send_slot(comm, all, 10, 0, 10, 4);
+    if (rank == 0) requests[3] = send_slot(comm, all, 10, 3, 10, 5);
+    for (int i = 0; i < (rank ? 2 : 4); i++) OK(await(requests[i], NULL));
+    for (int slot = 0; slot < 4; slot++) CHECK(slot_holds(all, 10, slot, 10));
     free_buffer(comm, all);
     close_comm(comm, 0);
 }
