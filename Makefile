@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where the comparison installs the library, as a user would.
 STAGE := $(TARGET_DIR)/stage
 
-.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-rails test-ofi test-verbs compare
+.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-rails test-ofi test-verbs test-valgrind compare compare-nccl
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -16,7 +16,7 @@ demo: ## run an allreduce on four processes
 	$(CARGO) build --locked -p weftlink-cli -p weftlink --bin weftlink --example allreduce
 	"$(TARGET_DIR)/debug/weftlink" run -n 4 -- "$(TARGET_DIR)/debug/examples/allreduce"
 
-install: ## install the command, the C library, its header and weftlink.pc under PREFIX
+install: ## install the command, the C libraries with their header, and the NCCL plugin under PREFIX
 	CARGO="$(CARGO)" scripts/install "$(PREFIX)" "$(TARGET_DIR)" "$(VERSION)"
 
 events: ## generate docs/events.md again
@@ -25,7 +25,11 @@ events: ## generate docs/events.md again
 header: ## generate ffi/c/include/weftlink.h again
 	UPDATE_HEADER=1 $(CARGO) test --locked -p weftlink-c --test header
 
-test: lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-rails test-ofi test-verbs ## the lints, and a sample of every kind of test
+# Downloads, links and waits leave a core idle, so stages overlap. The emulated guest has to be alone.
+test: ## the lints, and a sample of every kind of test
+	scripts/side-by-side 'test-programs lint test-example' 'test-install test-loom test-aarch64'
+	scripts/side-by-side 'test-rust test-valgrind' 'test-tracing test-mpi test-rails test-ofi'
+	scripts/side-by-side 'test-verbs'
 
 test-long: export WEFTLINK_TEST_LONG = 1
 test-long: export LOOM_MAX_PREEMPTIONS = 4
@@ -44,7 +48,7 @@ test-loom: ## check the rings, the wake-ups and the lock under every interleavin
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked --lib --target-dir "$(TARGET_DIR)/loom" \
 		-p weftlink-transport-shm -p weftlink-engine loom_
 
-test-install: ## install, and run a C program that was built with pkg-config alone
+test-install: ## install, and run C and C++ programs that were built with pkg-config or CMake
 	scripts/test-install
 
 test-tracing: ## record real jobs with LTTng and NVTX, and report on them
@@ -68,10 +72,19 @@ test-rails: test-programs ## two ranks on TCP in network namespaces, whose rails
 	scripts/rail-faults tcp "$(TARGET_DIR)/debug/examples/allreduce_loop"
 
 test-ofi: ## the libfabric backend, on its software providers
-	scripts/test-ofi
+	scripts/test-ofi providers suites rails loading
 
-test-verbs: ## the verbs backend, on Soft-RoCE in a virtual machine
+test-verbs: ## the verbs backend and libfabric's verbs provider, on Soft-RoCE in a virtual machine
 	scripts/test-verbs
+	scripts/test-ofi verbs
+
+test-valgrind: test-programs ## the tests of the C API and of the NCCL plugin, under valgrind
+	scripts/require valgrind:valgrind
+	$(CARGO) test --locked --workspace --all-features --test nccl --test program -- --ignored
+
+compare-nccl: ## time messages through the NCCL plugin beside the C library's
+	$(MAKE) install PREFIX="$(STAGE)"
+	benches/peers/nccl "$(STAGE)"
 
 compare: ## time Weftlink beside Open MPI, UCX, UCC and MPICH (about 15 minutes)
 	$(MAKE) install PREFIX="$(STAGE)"

@@ -2,7 +2,7 @@
 
 use weftlink::{Collective, Communicator, Op, UserOp, bf16};
 
-use crate::harness::{Fabric, Job, is_long_run, scaled};
+use crate::harness::{Fabric, Job, is_long_run, named_backend, scaled};
 
 /// The most memory that this process has had at once.
 fn peak_bytes() -> usize {
@@ -28,10 +28,12 @@ fn check(
     assert_eq!(data.iter().enumerate().position(|(index, it)| *it != due(index)), None);
 }
 
-/// The full run has buffers above 4 GiB, and needs 9 GiB of memory.
+/// The full run has buffers above 4 GiB, and needs 9 GiB of memory. A backend sees only the slices,
+/// so that is not repeated on each.
 #[test]
 fn scratch_memory_stays_under_64_mib_at_any_size() {
-    let bytes = if is_long_run() { (4 << 30) + (24 << 10) } else { scaled(160 << 20, 4 << 20) };
+    let is_full = is_long_run() && named_backend().is_none();
+    let bytes = if is_full { (4 << 30) + (24 << 10) } else { scaled(160 << 20, 4 << 20) };
     Job::new(2, Fabric::any()).run(|world| {
         let (rank, before) = (world.rank(), peak_bytes());
         let mut data = vec![0u64; bytes / 16 * 2];
