@@ -14,6 +14,8 @@ use crate::wire::{Header, kind};
 /// How long new links and deaths may go unnoticed while the endpoint is busy.
 const MAINTAIN_EVERY: Duration = Duration::from_millis(1);
 const POLLS_PER_CLOCK_READ: u32 = 1024;
+/// For a caller that spins outside, and may pause between its calls.
+const POLLS_PER_COARSE_READ: u32 = 8;
 const MOST_POLLS_AT_ONCE: u32 = 256;
 /// How often a caller that spins in vain also looks at the lanes that have cooled.
 const POLLS_PER_COLD_POLL: u32 = 128;
@@ -64,7 +66,9 @@ impl Endpoint {
                 return true;
             }
             if !self.progress() {
-                self.maintain_on_a_new_tick();
+                if self.polls.is_multiple_of(POLLS_PER_COARSE_READ) {
+                    self.maintain_on_a_new_tick();
+                }
                 if self.polls.is_multiple_of(POLLS_PER_COLD_POLL) {
                     self.poll_every_lane();
                 }

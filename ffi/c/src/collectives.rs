@@ -28,22 +28,26 @@ unsafe fn run(
         let (input_bytes, output_bytes) = call.bytes(comm.rank(), comm.size())?;
         let input = arguments::buffer("the input", input, input_bytes)?.cast();
         let output = arguments::buffer("the output", output, output_bytes)?.cast();
-        match [Gpu::holding(input)?, Gpu::holding(output)?] {
-            [None, None] => Ok(comm.run_raw(call, input, output)?),
-            _ => run_on_devices(comm, call, input, output),
+        if Gpu::may_be_in_use() {
+            return run_anywhere(comm, call, input, output);
         }
+        Ok(comm.run_raw(call, input, output)?)
     })
 }
 
 /// # Safety
 /// As for [`run`].
 #[inline(never)]
-unsafe fn run_on_devices(
+unsafe fn run_anywhere(
     comm: &Communicator,
     call: Call,
     input: *const u8,
     output: *mut u8,
 ) -> Result<(), Failed> {
+    if [Gpu::holding(input)?, Gpu::holding(output)?] == [None; 2] {
+        // SAFETY: the caller's promise.
+        return Ok(unsafe { comm.run_raw(call, input, output) }?);
+    }
     let untyped = Untyped { call, blocks: Default::default(), user: None, input, output };
     // SAFETY: the caller's promise.
     Ok(unsafe { comm.plan(untyped)?.run() }?)

@@ -3,10 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use weftlink::{Any, Communicator, Source, Tag};
-use weftlink_engine::Ticket;
+use weftlink::{Any, Communicator, Gpu, Source, Tag};
+use weftlink_engine::{RawBuffer, Ticket};
 
-use crate::arguments::{self, anywhere, bad, communicator, give};
+use crate::arguments::{self, bad, communicator, give};
 use crate::requests::{check_status, report, start, wait};
 use crate::result::{Failed, boundary};
 use crate::{weftlink_comm, weftlink_request, weftlink_result, weftlink_status};
@@ -28,9 +28,23 @@ unsafe fn post_send(
     if tag == WEFTLINK_ANY_TAG {
         return Err(bad("a message cannot be sent with WEFTLINK_ANY_TAG"));
     }
-    let (data, to) = (anywhere("data", data, bytes)?, arguments::rank(to)?);
+    let (data, to) = (arguments::buffer("data", data, bytes)?, arguments::rank(to)?);
+    let channel = comm.channel();
     // SAFETY: the caller's promise.
-    Ok(unsafe { comm.channel().post_send_from(data, to, tag, may_batch) }?)
+    unsafe {
+        if Gpu::may_be_in_use() {
+            return apart(move || {
+                channel.post_send_from(RawBuffer::detect(data)?, to, tag, may_batch)
+            });
+        }
+        Ok(channel.post_send(data, to, tag, may_batch)?)
+    }
+}
+
+/// Keeps the code for GPUs out of the usual path, where it would cost a tenth more instructions.
+#[inline(never)]
+fn apart(post: impl FnOnce() -> weftlink::Result<Ticket>) -> Result<Ticket, Failed> {
+    Ok(post()?)
 }
 
 #[inline(always)]
@@ -48,9 +62,15 @@ unsafe fn post_recv(
     (buffer, bytes): (*mut c_void, usize),
     (source, tag): (c_int, u64),
 ) -> Result<Ticket, Failed> {
-    let (buffer, (source, tag)) = (anywhere("buffer", buffer, bytes)?, selector(source, tag)?);
+    let (buffer, channel) = (arguments::buffer("buffer", buffer, bytes)?, comm.channel());
+    let (source, tag) = selector(source, tag)?;
     // SAFETY: the caller's promise.
-    Ok(unsafe { comm.channel().post_recv_into(buffer, source, tag) }?)
+    unsafe {
+        if Gpu::may_be_in_use() {
+            return apart(move || channel.post_recv_into(RawBuffer::detect(buffer)?, source, tag));
+        }
+        Ok(channel.post_recv(buffer, source, tag)?)
+    }
 }
 
 /// Sends a message, and returns when `data` may be reused. That may be only after the message has

@@ -107,6 +107,12 @@ impl Gpu {
 /// What the engine needs.
 #[doc(hidden)]
 impl Gpu {
+    /// If this is false, [`holding`](Self::holding) finds none at any address.
+    #[inline(always)]
+    pub fn may_be_in_use() -> bool {
+        loading::may_have_runtime()
+    }
+
     /// Its memory, as a peer-memory module takes it.
     pub fn memory_kind(self) -> MemoryKind<'static> {
         match self.info().vendor {
