@@ -8,7 +8,7 @@ use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_proces
 use weftlink::transport::chaos::Chaos;
 use weftlink::transport::settings::Settings;
 use weftlink::transport::{Backend, Capabilities, Options};
-use weftlink::{Builder, Communicator, SharedBuffer};
+use weftlink::{Builder, Collective, Communicator, SharedBuffer, Tuning};
 
 use crate::harness::{Fabric, Job, TIMEOUT, assert_same, noise, set_receiver_pulls};
 
@@ -122,6 +122,22 @@ fn a_repeated_buffer_registers_once() {
         for buffer in [&mut heap[..], &mut shared] {
             assert_eq!([(); 3].map(|()| rank.exchange(buffer)), [1, 0, 0]);
         }
+    });
+}
+
+#[test]
+fn a_persistent_collective_registers_its_buffers_once() {
+    with_cache("64M", |Counted { world, backend, .. }| {
+        let world = world.tuned(&Tuning::default().algorithms("broadcast:direct").unwrap()).unwrap();
+        let mut step = world.persistent(&Collective::broadcast(0), vec![0u8; LEN]).unwrap();
+        let counts = [1, 2, 3].map(|round| {
+            let before = backend.registrations();
+            step.input().unwrap().fill(if world.rank() == 0 { round } else { 0 });
+            step.start().and_then(|()| step.wait()).unwrap();
+            assert_same(step.output().unwrap(), &vec![round; LEN], round);
+            backend.registrations() - before
+        });
+        assert!(counts[0] > 0 && counts[1..] == [0, 0], "{counts:?}");
     });
 }
 
