@@ -14,16 +14,25 @@ use crate::node::{NO_SECRET, Node, PATIENCE, SECRET, eventually, finish};
 
 const LONG: usize = 400_000;
 
-fn listen(endpoint: &SharedEndpoint) -> Listener {
+pub(crate) fn listen(endpoint: &SharedEndpoint) -> Listener {
     Listener::new(endpoint, Ipv4Addr::LOCALHOST.into(), PATIENCE).unwrap()
 }
 
-/// The connector's end, and the listener's.
 fn try_connect(from: &SharedEndpoint, listener: &mut Listener) -> Result<[Connection; 2]> {
+    try_connect_while(from, listener, || ())
+}
+
+/// The connector's end, and the listener's.
+pub(crate) fn try_connect_while(
+    from: &SharedEndpoint,
+    listener: &mut Listener,
+    meanwhile: impl Fn(),
+) -> Result<[Connection; 2]> {
     let ticket = ListenerTicket::from_bytes(&listener.ticket().to_bytes())?;
     let mut connector = Connector::new(from, &ticket, PATIENCE)?;
     let (mut connected, mut accepted) = (None, None);
     eventually(|| {
+        meanwhile();
         let mut step = || {
             connected = if connected.is_none() { connector.poll()? } else { connected };
             accepted = if accepted.is_none() { listener.accept()? } else { accepted };
@@ -33,7 +42,7 @@ fn try_connect(from: &SharedEndpoint, listener: &mut Listener) -> Result<[Connec
     })
 }
 
-fn connect(nodes: &[Node], from: usize, to: usize) -> [Connection; 2] {
+pub(crate) fn connect(nodes: &[Node], from: usize, to: usize) -> [Connection; 2] {
     try_connect(&nodes[from].endpoint, &mut listen(&nodes[to].endpoint)).unwrap()
 }
 
@@ -42,7 +51,11 @@ fn stamped(connection: Connection, stamp: u64) -> Envelope {
 }
 
 #[track_caller]
-fn assert_carries(nodes: &mut [Node], from: (usize, Connection), to: (usize, Connection)) {
+pub(crate) fn assert_carries(
+    nodes: &mut [Node],
+    from: (usize, Connection),
+    to: (usize, Connection),
+) {
     let send = nodes[from.0].send(from.1.peer(), stamped(from.1, 7), LONG);
     let receive = nodes[to.0].receive(to.1.selector(None), LONG);
     assert_eq!(finish(nodes, to.0, receive).unwrap().stamp, 7);

@@ -128,7 +128,8 @@ fn a_repeated_buffer_registers_once() {
 #[test]
 fn a_persistent_collective_registers_its_buffers_once() {
     with_cache("64M", |Counted { world, backend, .. }| {
-        let world = world.tuned(&Tuning::default().algorithms("broadcast:direct").unwrap()).unwrap();
+        let world =
+            world.tuned(&Tuning::default().algorithms("broadcast:direct").unwrap()).unwrap();
         let mut step = world.persistent(&Collective::broadcast(0), vec![0u8; LEN]).unwrap();
         let counts = [1, 2, 3].map(|round| {
             let before = backend.registrations();

@@ -10,7 +10,7 @@ use weftlink_bootstrap::Secret;
 
 use super::lane::LOOPBACK;
 use super::op::{Role, Stage};
-use super::peer::{self, State};
+use super::peer::{self, Peer, State};
 use super::pump::Urgent;
 use super::{Core, Endpoint, Envelope, Fault, PeerId, Selector};
 use crate::wire::{Header, Payload, kind};
@@ -21,6 +21,9 @@ const FIRST_CONTEXT: u32 = 1 << 31;
 
 /// What an endpoint with no shared secret lets others connect to it with.
 pub(crate) type Key = [u8; 32];
+
+/// The sessions that an endpoint has lost most recently, or zeros.
+pub(crate) type LostSessions = [[u8; 8]; 16];
 
 /// One end of a two-way conversation, from a [`Listener`](crate::Listener) or a
 /// [`Connector`](crate::Connector). It lasts until [`Endpoint::hang_up`].
@@ -57,6 +60,8 @@ pub(crate) struct Card {
     pub(crate) key: Option<Key>,
     /// Where its messages are to be sent.
     pub(crate) context: u32,
+    /// The other end may still be waiting for the links of one of them to return.
+    pub(crate) lost: LostSessions,
 }
 
 #[derive(Default)]
@@ -73,6 +78,16 @@ pub(super) struct Connections {
     guests: HashSet<PeerId>,
     /// How many entries and guests there may be before the next sweep.
     sweep_above: usize,
+    lost: LostSessions,
+}
+
+impl Connections {
+    pub(super) fn note_loss(&mut self, peer: PeerId, session: u64) {
+        if self.guests.contains(&peer) {
+            self.lost.rotate_right(1);
+            self.lost[0] = session.to_le_bytes();
+        }
+    }
 }
 
 #[derive(Default)]
@@ -87,14 +102,14 @@ impl Endpoint {
     /// Sets a context aside for a connection.
     pub(crate) fn new_card(&mut self) -> Card {
         self.sweep_connections();
-        let Connections { entries, opened, key, .. } = &mut self.core.connections;
+        let Connections { entries, opened, key, lost, .. } = &mut self.core.connections;
         while entries.contains_key(&(FIRST_CONTEXT | *opened)) {
             *opened = opened.wrapping_add(1);
         }
         let context = FIRST_CONTEXT | *opened;
         *opened = opened.wrapping_add(1);
         entries.insert(context, Entry::default());
-        Card { address: self.address.clone(), key: *key, context }
+        Card { address: self.address.clone(), key: *key, context, lost: *lost }
     }
 
     /// Frees the context of a card that has led to no connection.
@@ -109,12 +124,17 @@ impl Endpoint {
 
     /// Joins a context of ours to the other end's card, and starts the links to it.
     pub(crate) fn open_connection(&mut self, inbound: u32, theirs: Card) -> Connection {
-        let Card { address, key, context: outbound } = theirs;
+        let Card { address, key, context: outbound, lost } = theirs;
+        let is_broken = |peer: &Peer| match peer.state {
+            State::Gone => !peer.has_left,
+            _ => peer.session.is_some_and(|session| lost.contains(&session.to_le_bytes())),
+        };
         // Its links broke, and yet it lives. Its earlier connections stay broken.
         if let Some(&old) = self.core.peer_ids.get(&address.id())
             && self.core.connections.guests.contains(&old)
-            && self.core.peers.get(old).is_some_and(|it| it.state == State::Gone && !it.has_left)
+            && self.core.peers.get(old).is_some_and(is_broken)
         {
+            self.lose_peer(old, self.core.peers[old].lost("it has closed its links to us"), false);
             self.remove_guest(old);
         }
         let known = self.core.peer_ids.get(&address.id()).copied();

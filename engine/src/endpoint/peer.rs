@@ -71,6 +71,8 @@ pub(super) struct Peer {
 
     pub(super) name: PeerName,
     pub(super) id: EndpointId,
+    /// The name of its first link. A later link joins only if both ends still know it.
+    pub(super) session: Option<u64>,
     pub(super) address: Option<Address>,
     /// Why it is gone, or, while it is not, why the pump must drop it.
     pub(super) error: Option<Error>,
@@ -102,6 +104,7 @@ impl Peer {
             last_invitation: 0,
             name: PeerName::Unranked(bytemuck::pod_read_unaligned(&id[..8])),
             id,
+            session: None,
             address: None,
             error: None,
             has_left: false,
@@ -305,6 +308,9 @@ impl Endpoint {
                 crashed && !peer.told_goodbye,
                 &error.to_string(),
             );
+        }
+        if let Some(session) = peer.session.filter(|_| !peer.has_left) {
+            self.core.connections.note_loss(id, session);
         }
         (peer.state, peer.error) = (State::Gone, Some(error.clone()));
         peer.sends.clear();

@@ -44,9 +44,9 @@ impl Endpoint {
     /// What a `SELECT` on this link would say now.
     pub(super) fn selection(&self, other_end: EndpointId, link_name: u64) -> Selection {
         let peer = self.core.peer_ids.get(&other_end).map(|&peer| &self.core.peers[peer]);
-        match peer.and_then(|peer| peer.rails.as_ref()) {
-            Some(rails) => {
-                Selection { session: rails.session, is_established: rails.is_established.into() }
+        match peer.and_then(|peer| peer.session.zip(peer.rails.as_ref())) {
+            Some((session, rails)) => {
+                Selection { session, is_established: rails.is_established.into() }
             }
             None => Selection { session: link_name, is_established: 0 },
         }
@@ -72,6 +72,7 @@ impl Endpoint {
         }
 
         let (id, is_new) = self.core.find_or_add(other_end);
+        self.core.peers[id].session = Some(ours.session);
         let we_select = self.address.id() < other_end;
         self.greetings.retain(|&greeting| greeting != (lane, link));
         let our_speed = self.lanes[lane].attributes.message_cost.bytes_per_ns;
@@ -86,8 +87,7 @@ impl Endpoint {
             let (rail, count) = (hello.place.rail(), hello.place.rails());
             *user = LinkUser::Rail(id, rail as u8);
             if self.core.peers[id].state != State::Ready {
-                self.core.peers[id].rails =
-                    Some(Rails::new(count, ours.session, &self.core.rail_settings));
+                self.core.peers[id].rails = Some(Rails::new(count, &self.core.rail_settings));
                 self.core.railed.push(id);
                 self.core.make_ready(id, lane, link, 0);
             }

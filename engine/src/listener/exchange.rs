@@ -11,7 +11,7 @@ use socket2::Socket;
 use weftlink_bootstrap::Secret;
 
 use crate::Address;
-use crate::endpoint::{Card, Key};
+use crate::endpoint::{Card, Key, LostSessions};
 use crate::wire::{self, Nonce};
 
 /// More than the address of an endpoint with every backend and the most devices.
@@ -111,6 +111,7 @@ struct CardHead {
     context: [u8; 4],
     /// Masked, and all zeros where there is a shared secret.
     key: Key,
+    lost: LostSessions,
 }
 
 #[derive(Clone, Copy)]
@@ -171,7 +172,8 @@ impl Seal {
         [theirs, ours]: [Nonce; 2],
     ) -> Vec<u8> {
         let key = card.key.map_or([0; _], |key| self.mask(key, speaker, [&theirs, &ours]));
-        let head = CardHead { mac: [0; _], nonce: ours, context: card.context.to_le_bytes(), key };
+        let context = card.context.to_le_bytes();
+        let head = CardHead { mac: [0; _], nonce: ours, context, key, lost: card.lost };
         let mut body = [bytemuck::bytes_of(&head), &card.address.to_bytes()].concat();
         let (mac, signed) = body.split_at_mut(size_of::<Mac>());
         mac.copy_from_slice(&self.of_both.sign(&[speaker.label(), &theirs, signed]));
@@ -193,6 +195,7 @@ impl Seal {
         let address = Address::from_bytes(address).map_err(|cause| cause.to_string())?;
         let key = Some(self.mask(head.key, speaker, [&ours, &head.nonce]));
         let key = key.filter(|_| !self.has_shared_secret);
-        Ok((Card { address, key, context: u32::from_le_bytes(head.context) }, head.nonce))
+        let context = u32::from_le_bytes(head.context);
+        Ok((Card { address, key, context, lost: head.lost }, head.nonce))
     }
 }

@@ -11,6 +11,7 @@ use weftlink_transport::{Backend, Options};
 
 use self::cables::{Cable, Cabled, Condition};
 use crate::fabric::{Fabric, how_many};
+use crate::listeners::{assert_carries, connect, listen, try_connect_while};
 use crate::node::{Node, SECRET, WAITS, assert_ranks_can_send, eventually, finish, introduce};
 use crate::traffic::Traffic;
 
@@ -22,6 +23,15 @@ const BOTH_WAYS: [Fabric; 2] = [SHM, TCP];
 
 /// A job whose ranks have cables of these speeds.
 fn cabled<const N: usize>(
+    fabric: Fabric,
+    speeds: [&[f64]; N],
+    settings: &[(&str, &str)],
+) -> ([Node; N], [Vec<Cable>; N]) {
+    let (nodes, cables) = cabled_strangers(fabric, speeds, settings);
+    (introduce(nodes), cables)
+}
+
+fn cabled_strangers<const N: usize>(
     fabric: Fabric,
     speeds: [&[f64]; N],
     settings: &[(&str, &str)],
@@ -39,7 +49,7 @@ fn cabled<const N: usize>(
         }
         Node::on(backend, &options, fabric.pulls, SECRET)
     });
-    (introduce(nodes), cables)
+    (nodes, cables)
 }
 
 /// Sends long messages from rank 0 to rank 1, until each of these cables has carried much of one.
@@ -288,6 +298,29 @@ fn a_peer_that_has_dropped_us_does_not_join_its_old_session() {
     match finish(&mut nodes, 1, send) {
         Ok(_) => assert_eq!(finish(&mut nodes, 0, receive).unwrap().len, LONG),
         Err(error) => assert!(matches!(error, Error::PeerLost { .. }), "{error}"),
+    }
+}
+
+#[test]
+fn a_new_connection_works_although_one_end_has_not_heard_that_the_other_lost_it() {
+    for (from, to) in [(0, 1), (1, 0)] {
+        let patient = [("WEFTLINK_RAIL_TIMEOUT", "1min")];
+        let (mut nodes, cables) = cabled_strangers(TCP, [&[1.0; 2]; 2], &patient);
+        let [old, unaware] = connect(&nodes, 0, 1);
+        assert_carries(&mut nodes, (0, old), (1, unaware));
+        cables[1].iter().for_each(|cable| cable.set(Condition::Silent));
+        nodes[0].with(|endpoint| endpoint.remove_peer(old.peer()));
+
+        let repair_once_told = || {
+            if nodes[1].with(|endpoint| endpoint.route(unaware.peer()).is_err()) {
+                cables[1].iter().for_each(|cable| cable.set(Condition::Up));
+            }
+        };
+        let listener = &mut listen(&nodes[to].endpoint);
+        let ends = try_connect_while(&nodes[from].endpoint, listener, repair_once_told);
+        let [ours, theirs] = ends.unwrap();
+        assert_carries(&mut nodes, (from, ours), (to, theirs));
+        assert_carries(&mut nodes, (to, theirs), (from, ours));
     }
 }
 

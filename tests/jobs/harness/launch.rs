@@ -14,7 +14,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use socket2::{Domain, Socket, Type};
 
 use super::{JOB, Job, PASSED, RANK, TIMEOUT, Variables, named_backend, side_channel};
-use crate::common::{devices_of, scale};
+use crate::common::{devices_of, is_long_run, scale};
 
 /// Longer than the ranks' own timeout, whose error says more.
 const DEADLINE: Duration = TIMEOUT.saturating_mul(2);
@@ -116,7 +116,8 @@ fn ended_well(job: &Job, rank: usize, status: ExitStatus) -> bool {
 }
 
 fn wait(job: &Job, ranks: &mut Ranks) -> Vec<Option<ExitStatus>> {
-    let mut deadline = Instant::now() + DEADLINE * scale().min(5) as u32;
+    let patience = if is_long_run() { 15 } else { scale().min(5) as u32 };
+    let mut deadline = Instant::now() + DEADLINE * patience;
     loop {
         let endings: Vec<_> = ranks.0.iter_mut().map(|child| child.try_wait().unwrap()).collect();
         if endings.iter().all(Option::is_some) || Instant::now() > deadline {

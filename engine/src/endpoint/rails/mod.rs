@@ -34,8 +34,6 @@ pub(super) struct Rails {
     rails: Box<[Rail]>,
     /// The confirmed rail whose device this process prefers.
     main: Option<usize>,
-    /// The name of the first link. A later link joins only if both ends still know it.
-    pub(super) session: u64,
     /// Whether the other end has shown that it knows the session.
     pub(super) is_established: bool,
     sent: Unacknowledged,
@@ -93,11 +91,10 @@ impl RailLink {
 }
 
 impl Rails {
-    pub(super) fn new(count: usize, session: u64, settings: &RailSettings) -> Box<Self> {
+    pub(super) fn new(count: usize, settings: &RailSettings) -> Box<Self> {
         Box::new(Self {
             rails: std::iter::repeat_with(Rail::default).take(count).collect(),
             main: None,
-            session,
             is_established: false,
             sent: Unacknowledged::new(settings.failover),
             received: Reorder::default(),
