@@ -9,7 +9,7 @@ use weftlink_engine::{
     SharedEndpoint,
 };
 
-use crate::fabric::{Fabric, how_many, options};
+use crate::fabric::{Fabric, how_many};
 use crate::node::{NO_SECRET, Node, PATIENCE, SECRET, eventually, finish};
 
 const LONG: usize = 400_000;
@@ -189,10 +189,11 @@ fn each_failure_to_connect_names_its_cause_and_the_listener_lives_on() {
 #[test]
 fn endpoints_on_chosen_devices_take_the_fastest_backend_that_both_have() {
     let domain = Domain::new(&weftlink::find_backends("tcp,shm").unwrap(), None, None).unwrap();
-    let offers = domain.offers(&options()).unwrap();
+    let options = weftlink_transport::Options::default();
+    let offers = domain.offers(&options).unwrap();
     assert_eq!(Vec::from_iter(offers.iter().map(|offer| &offer.backend)), ["shm", "tcp"]);
     let [both, also_both, tcp, shm] = [0..2, 0..2, 1..2, 0..1].map(|chosen| {
-        SharedEndpoint::new(domain.open_on(&offers[chosen], &options()).unwrap(), Duration::ZERO)
+        SharedEndpoint::new(domain.open_on(&offers[chosen], &options).unwrap(), Duration::ZERO)
     });
     for (from, expected) in [(&also_both, "shm"), (&tcp, "tcp")] {
         let [_, accepted] = try_connect(from, &mut listen(&both)).unwrap();
