@@ -1,8 +1,11 @@
 //! One start-up connection, which never blocks.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
@@ -11,23 +14,31 @@ use socket2::Socket;
 use crate::Error;
 use crate::wire::{Frame, HEADER_BYTES};
 
+/// How much is read at once of a caller that has proved itself.
+const READ_AHEAD: usize = 16 << 10;
+
 #[derive(Debug)]
 pub(crate) struct Connection {
     socket: Socket,
-    local_ip: IpAddr,
-    /// The start of a message. Nothing is read beyond its end, so `poll` sees every later one.
-    partial: Vec<u8>,
+    local: SocketAddr,
+    arrived: Vec<u8>,
+    /// How much of `arrived` has been taken.
+    taken: usize,
+    /// Runs of whole frames, which other connections may be sending too.
+    unsent: VecDeque<Arc<[u8]>>,
+    /// How much of the first run has gone.
+    sent: usize,
 }
 
 impl Connection {
     pub(crate) fn new(socket: Socket) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         let local = socket.local_addr()?.as_socket().ok_or(ErrorKind::Unsupported)?;
-        Ok(Self { socket, local_ip: local.ip().to_canonical(), partial: Vec::new() })
+        Ok(Self { socket, local, arrived: Vec::new(), taken: 0, unsent: VecDeque::new(), sent: 0 })
     }
 
     pub(crate) fn local_ip(&self) -> IpAddr {
-        self.local_ip
+        self.local.ip().to_canonical()
     }
 
     pub(crate) fn readable(&self) -> PollFd<'_> {
@@ -38,60 +49,87 @@ impl Connection {
         PollFd::new(&self.socket, PollFlags::OUT)
     }
 
-    /// Sends what fits in the socket's buffer, and says how much that was.
-    pub(crate) fn send_some(&self, bytes: &[u8]) -> io::Result<usize> {
+    /// Ready when more can be read, or more of what is queued can be sent.
+    pub(crate) fn active(&self) -> PollFd<'_> {
+        let room = if self.is_flushed() { PollFlags::empty() } else { PollFlags::OUT };
+        PollFd::new(&self.socket, PollFlags::IN | room)
+    }
+
+    /// Says how a dial has ended, once the socket is writable.
+    pub(crate) fn check_dial(&self) -> io::Result<()> {
+        self.socket.take_error()?.map_or(Ok(()), Err)?;
+        // While nothing listens, the kernel may pick the root's port as our own, and join us to it.
+        if self.socket.peer_addr()?.as_socket() == Some(self.local) {
+            self.socket.set_linger(Some(std::time::Duration::ZERO))?;
+            return Err(Errno::CONNREFUSED.into());
+        }
+        Ok(())
+    }
+
+    /// Sends what the socket takes, and leaves the rest to [`flush`](Self::flush).
+    pub(crate) fn send(&mut self, bytes: impl Into<Arc<[u8]>>) {
+        self.unsent.push_back(bytes.into());
+        self.flush();
+    }
+
+    /// If the other end has gone, the next read says so, after its last words.
+    pub(crate) fn flush(&mut self) {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        match retry_on_intr(|| send(&self.socket, bytes, flags)) {
-            Err(Errno::AGAIN) => Ok(0),
-            sent => Ok(sent?),
+        while let Some(run) = self.unsent.front() {
+            match retry_on_intr(|| send(&self.socket, &run[self.sent..], flags)) {
+                Err(Errno::AGAIN) => return,
+                Ok(sent) if self.sent + sent < run.len() => self.sent += sent,
+                Ok(_) | Err(_) => (_, self.sent) = (self.unsent.pop_front(), 0),
+            }
         }
     }
 
-    /// Sends a message so short that it fits unless the peer has stopped reading.
-    pub(crate) fn send_short(&self, bytes: &[u8]) -> io::Result<()> {
-        if self.send_some(bytes)? == bytes.len() {
-            Ok(())
-        } else {
-            Err(ErrorKind::WriteZero.into())
-        }
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.unsent.is_empty()
     }
 
-    /// Sends a last frame, if the peer is still there to hear it.
-    pub(crate) fn report(&self, error: &Error) {
-        let _ = self.send_short(&Frame::Failure(error.clone()).encode());
+    /// Sends a last frame, in place of those that have not begun to go. `rank` is this end's.
+    pub(crate) fn report(&mut self, error: &Error, rank: usize) {
+        self.unsent.truncate((self.sent > 0).into());
+        self.send(Frame::failure(error, rank).encode());
     }
 
-    /// The next `length` bytes, once they have all come.
+    /// The next `length` bytes, once they have all come. Nothing is read beyond them.
     pub(crate) fn take(&mut self, length: usize) -> io::Result<Option<Vec<u8>>> {
-        Ok(self.fill(length)?.then(|| std::mem::take(&mut self.partial)))
+        Ok(self.fill(length, 0)?.then(|| self.consume(length).to_vec()))
     }
 
     /// The next frame, once it has all come. Errors blame `rank`, which is at the other end.
+    ///
+    /// It reads ahead, so wait for the socket only after it has given `None`.
     pub(crate) fn take_frame(&mut self, rank: usize) -> Result<Option<Frame>, Error> {
         let left = |_| Error::RankLeft { rank };
-        if !self.fill(HEADER_BYTES).map_err(left)? {
+        if !self.fill(HEADER_BYTES, READ_AHEAD).map_err(left)? {
             return Ok(None);
         }
-        let length = Frame::length(&self.partial).ok_or(Error::Protocol { rank })?;
-        let bytes = self.take(length).map_err(left)?;
-        bytes.map(|bytes| Frame::decode(&bytes).ok_or(Error::Protocol { rank })).transpose()
+        let length = Frame::length(&self.arrived[self.taken..]).ok_or(Error::Protocol { rank })?;
+        if !self.fill(length, READ_AHEAD).map_err(left)? {
+            return Ok(None);
+        }
+        Frame::decode(self.consume(length)).ok_or(Error::Protocol { rank }).map(Some)
     }
 
-    fn fill(&mut self, length: usize) -> io::Result<bool> {
-        while self.partial.len() < length {
-            let start = self.partial.len();
-            self.partial.resize(length, 0);
-            let room = &mut self.partial[start..];
-            let received = retry_on_intr(|| recv(&self.socket, &mut *room, RecvFlags::DONTWAIT));
-            self.partial.truncate(start + received.map_or(0, |(count, _)| count));
-            match received {
+    fn consume(&mut self, length: usize) -> &[u8] {
+        self.taken += length;
+        &self.arrived[self.taken - length..self.taken]
+    }
+
+    fn fill(&mut self, length: usize, ahead: usize) -> io::Result<bool> {
+        while self.arrived.len() - self.taken < length {
+            self.arrived.drain(..std::mem::take(&mut self.taken));
+            let mut chunk = Vec::with_capacity((length - self.arrived.len()).max(ahead));
+            let flags = RecvFlags::DONTWAIT;
+            match retry_on_intr(|| recv(&self.socket, spare_capacity(&mut chunk), flags)) {
                 Ok((0, _)) => {
-                    return Err(io::Error::new(
-                        ErrorKind::UnexpectedEof,
-                        "it closed the connection",
-                    ));
+                    let cause = "it closed the connection";
+                    return Err(io::Error::new(ErrorKind::UnexpectedEof, cause));
                 }
-                Ok(_) => {}
+                Ok(_) => self.arrived.extend(chunk),
                 Err(Errno::AGAIN) => return Ok(false),
                 Err(cause) => return Err(cause.into()),
             }

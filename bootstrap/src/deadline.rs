@@ -34,6 +34,11 @@ impl Deadline {
         self.timeout.saturating_sub(self.elapsed())
     }
 
+    /// This deadline, or one `longest` from now if that is sooner.
+    pub(crate) fn at_most(self, longest: Duration) -> Self {
+        Self::after(self.remaining().min(longest))
+    }
+
     pub(crate) fn has_passed(self) -> bool {
         self.remaining().is_zero()
     }

@@ -41,7 +41,7 @@ pub enum Error {
         name_ranks(missing, *more),
         if *wrong_secret {
             "a process with the wrong secret was turned away, so check that every rank has the \
-             same WEFTLINK_SECRET"
+             same WEFTLINK_SECRET or key file"
         } else {
             "check that every rank was started, or raise WEFTLINK_TIMEOUT"
         }
@@ -61,7 +61,8 @@ pub enum Error {
     /// The root did not answer before the timeout.
     #[error(
         "start-up timed out after {after:?}: cannot reach rank 0 at {root}: {cause}; check that it \
-         is running and that WEFTLINK_ROOT names its host, or raise WEFTLINK_TIMEOUT"
+         is running, that WEFTLINK_ROOT, if it is set, names its host, and that no firewall is in \
+         the way (see WEFTLINK_PORTS), or raise WEFTLINK_TIMEOUT"
     )]
     Unreachable {
         /// The root's address.
@@ -69,6 +70,13 @@ pub enum Error {
         /// This rank's timeout.
         after: Duration,
         /// Why the last attempt failed.
+        cause: String,
+    },
+
+    /// What should tell where the root listens cannot be used.
+    #[error("cannot use rank 0's contact: {cause}")]
+    BadContact {
+        /// Why, and the remedy.
         cause: String,
     },
 
@@ -102,8 +110,8 @@ pub enum Error {
 
     /// This rank and the root have different secrets.
     #[error(
-        "wrong secret: rank 0 at {root} has another; give every rank the same WEFTLINK_SECRET, and \
-         each job its own WEFTLINK_ROOT"
+        "wrong secret: rank 0 at {root} has another; give every rank the same WEFTLINK_SECRET or \
+         key file, and each job its own WEFTLINK_ROOT"
     )]
     WrongSecret {
         /// The root's address.

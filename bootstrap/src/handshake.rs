@@ -2,14 +2,16 @@
 //!
 //! | From | Message | Bytes |
 //! | --- | --- | --- |
-//! | rank | greeting | `WEFTBOOT`, version, 32 random bytes |
-//! | root | greeting | the same, with its own version and random bytes |
+//! | rank | greeting | `WEFTBOOT`, version, 8 zeros, 24 random bytes |
+//! | root | greeting | the same, with its own version, the tag of its contact, and random bytes |
 //! | rank | claim | rank, size, and its signature of both greetings and those two numbers |
 //! | root | verdict | its own signature of the same, or 32 zeros if the rank's was wrong |
 //!
 //! Numbers are 32 bits, little-endian. The rank signs first, so a stranger who connects gets
 //! nothing to guess the secret from. This layout must stay the same in every version: that is how
 //! the root tells a rank of another release, which fails the job, from a stranger, who must not.
+//!
+//! A rank greets its parent in the tree in the same way.
 
 use crate::{Error, Secret, random_bytes};
 
@@ -17,10 +19,14 @@ use crate::{Error, Secret, random_bytes};
 pub(crate) const VERSION: u32 = 1;
 
 pub(crate) const MAGIC: &[u8] = b"WEFTBOOT";
-pub(crate) const GREETING_BYTES: usize = MAGIC.len() + 4 + 32;
+pub(crate) const GREETING_BYTES: usize = MAGIC.len() + 4 + size_of::<Tag>() + 24;
 pub(crate) const CLAIM_BYTES: usize = PLACE_BYTES + VERDICT_BYTES;
 pub(crate) const VERDICT_BYTES: usize = 32;
 pub(crate) const REFUSAL: [u8; VERDICT_BYTES] = [0; VERDICT_BYTES];
+
+/// Tells the root that a contact names from any other. It proves nothing.
+pub(crate) type Tag = [u8; 8];
+pub(crate) const NO_TAG: Tag = [0; _];
 
 const PLACE_BYTES: usize = 8;
 
@@ -29,13 +35,18 @@ const RANK_LABEL: &[u8] = b"weftlink start-up rank";
 const ROOT_LABEL: &[u8] = b"weftlink start-up root";
 
 /// A new greeting, whose random bytes are the challenge to the other side.
-pub(crate) fn greeting(version: u32) -> Result<Vec<u8>, Error> {
-    Ok([MAGIC, &version.to_le_bytes(), &random_bytes::<32>()?].concat())
+pub(crate) fn greeting(version: u32, tag: Tag) -> Result<Vec<u8>, Error> {
+    Ok([MAGIC, &version.to_le_bytes(), &tag, &random_bytes::<24>()?].concat())
 }
 
 /// The version in a whole greeting.
 pub(crate) fn version(greeting: &[u8]) -> u32 {
     number(&greeting[MAGIC.len()..])
+}
+
+/// The tag in a whole greeting.
+pub(crate) fn tag(greeting: &[u8]) -> Tag {
+    std::array::from_fn(|index| greeting[MAGIC.len() + 4 + index])
 }
 
 /// The rank and size in a whole claim.

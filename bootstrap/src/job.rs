@@ -2,6 +2,7 @@
 
 use std::net::SocketAddrV6;
 
+use weftlink_transport::Ports;
 use weftlink_transport::settings::{SettingError, Settings};
 
 use crate::{Error, Secret};
@@ -25,6 +26,8 @@ pub struct Job {
     pub root: Option<String>,
     /// What every rank proves that it knows.
     pub secret: Secret,
+    /// Where ranks may listen during start-up.
+    pub ports: Ports,
 }
 
 impl Job {
@@ -54,8 +57,9 @@ impl Job {
                 return Err(Error::Incomplete { missing });
             }
         }
+        let ports = Ports::read(settings)?;
         let secret = secret.map_or_else(Secret::random, Ok)?;
-        Ok(Self { rank: rank.unwrap_or(0), size: size.unwrap_or(1), root, secret })
+        Ok(Self { rank: rank.unwrap_or(0), size: size.unwrap_or(1), root, secret, ports })
     }
 
     /// Where the ranks meet, or `None` for a job of one. Checks the fields, which anyone can set.

@@ -1,188 +1,118 @@
-//! Start-up on every rank but the root.
+//! Start-up on every rank but the root: it calls the root, moves to the parent that it is given,
+//! and takes children of its own until all have come.
 
-use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::time::Duration;
 
-use crate::connection::Connection;
+use crate::call::{Callee, call};
 use crate::deadline::Deadline;
-use crate::handshake::{self, GREETING_BYTES, Greetings, MAGIC, VERDICT_BYTES, VERSION};
-use crate::wire::{self, Frame};
-use crate::{Error, Job, socket};
+use crate::handshake::NO_TAG;
+use crate::lobby::{Arrival, Lobby};
+use crate::network::Route;
+use crate::tree::{FAN_OUT, Neighbour, Tree};
+use crate::wire::Frame;
+use crate::{Error, Job};
 
-const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// How long a parent may take to answer, before its child stays with the root instead.
+const PARENT_PATIENCE: Duration = Duration::from_secs(3);
 
-/// Long enough for a lost SYN to be sent again; an address that leads nowhere then gives way to
-/// the root's next.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// How long past its timeout a rank waits for the root to say who is missing.
-const GRACE: Duration = Duration::from_millis(500);
-
-#[derive(Debug)]
-pub(crate) struct Member {
-    connection: Connection,
-    size: usize,
-    pub(crate) deadline: Deadline,
-    /// Set once the deadline has passed and the root has been told.
-    grace: Option<Deadline>,
-}
-
-/// Why one call to the root failed.
-enum Setback {
-    /// The root may not be up yet, or may have dropped us to make room.
-    Passing(io::Error),
-    Final(Error),
-}
-
-impl From<io::Error> for Setback {
-    fn from(cause: io::Error) -> Self {
-        Self::Passing(cause)
-    }
-}
-
-impl From<Error> for Setback {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
-
-impl Member {
-    /// Returns once every rank has joined.
-    pub(crate) fn join(job: &Job, root: &str, deadline: Deadline) -> Result<Self, Error> {
-        let connection = call_until_answered(job, root, deadline)?;
-        let mut member = Self { connection, size: job.size, deadline, grace: None };
-        match member.receive()? {
-            Frame::Welcome => Ok(member),
-            _ => Err(Error::Protocol { rank: 0 }),
-        }
-    }
-
-    pub(crate) fn local_ip(&self) -> IpAddr {
-        self.connection.local_ip()
-    }
-
-    pub(crate) fn allgather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        self.send(&wire::encode_share(mine))?;
-        (0..self.size)
-            .map(|_| match self.receive()? {
-                Frame::Share(share) => Ok(share),
-                _ => Err(Error::Protocol { rank: 0 }),
-            })
-            .collect()
-    }
-
-    fn send(&self, mut bytes: &[u8]) -> Result<(), Error> {
-        // If the root has gone, the next receive finds out why.
-        while let Ok(sent) = self.connection.send_some(bytes) {
-            bytes = &bytes[sent..];
-            if bytes.is_empty() {
-                break;
-            }
-            if self.deadline.has_passed() {
-                return Err(self.root_is_silent());
-            }
-            self.deadline.wait([self.connection.writable()])?;
-        }
-        Ok(())
-    }
-
-    fn receive(&mut self) -> Result<Frame, Error> {
-        loop {
-            match self.connection.take_frame(0)? {
-                Some(Frame::Failure(error)) => return Err(error),
-                Some(frame) => return Ok(frame),
-                None => {}
-            }
-            match self.grace {
-                Some(grace) if grace.has_passed() => return Err(self.root_is_silent()),
-                None if self.deadline.has_passed() => {
-                    self.send(&Frame::OutOfTime(self.deadline.timeout()).encode())?;
-                    self.grace = Some(Deadline::after(GRACE));
-                }
-                _ => {}
-            }
-            self.grace.unwrap_or(self.deadline).wait([self.connection.readable()])?;
-        }
-    }
-
-    fn root_is_silent(&self) -> Error {
-        Error::timeout(self.deadline.timeout(), [0].into_iter(), false)
-    }
-}
-
-fn call_until_answered(job: &Job, root: &str, deadline: Deadline) -> Result<Connection, Error> {
-    let mut addresses = Vec::new();
-    let mut last_cause = io::Error::from(ErrorKind::TimedOut);
-    loop {
-        // The root's name may itself appear late, as a Kubernetes pod's does.
-        if addresses.is_empty() {
-            match socket::resolve(root) {
-                Ok(resolved) => addresses = resolved,
-                Err(cause) => last_cause = cause,
-            }
-        }
-        for &address in &addresses {
-            match call(job, root, address, deadline) {
-                Ok(connection) => return Ok(connection),
-                Err(Setback::Final(error)) => return Err(error),
-                Err(Setback::Passing(cause)) => last_cause = cause,
-            }
-        }
-        // In proportion to the wait so far, so pausing never adds much to a job's start.
-        let pause = (deadline.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        std::thread::sleep(pause.min(deadline.remaining()));
-        if deadline.has_passed() {
-            let (root, after) = (root.to_owned(), deadline.timeout());
-            return Err(Error::Unreachable { root, after, cause: last_cause.to_string() });
-        }
-    }
-}
-
-fn call(
+/// Returns once every rank has joined. Gives the root's addresses that other hosts called.
+pub(crate) fn join(
     job: &Job,
-    root: &str,
+    root: &Callee<'_>,
+    deadline: Deadline,
+) -> Result<(Tree, Vec<IpAddr>, Route), Error> {
+    let (mut root, route, listener, answer) = loop {
+        let (connection, called) = call(job, root, deadline)?;
+        let route = Route { from: connection.local_ip(), to: called.ip().to_canonical() };
+        let listener = listen(job, route.from);
+        let port = listener.iter().flat_map(TcpListener::local_addr).next().map(|it| it.port());
+        let mut root = Neighbour { rank: 0, connection };
+        let address = SocketAddr::new(route.from, port.unwrap_or(0));
+        // With no answer, the root has dropped us to make room.
+        if let Some(answer) = ask(&mut root, &Frame::Join(address), deadline)? {
+            break (root, route, listener, answer);
+        }
+    };
+    let (parent, answer) = match answer {
+        Frame::Redirect(rank, address) => match move_to(job, rank, address, deadline) {
+            Some(moved) => {
+                root.connection.send(Frame::Moved(true).encode());
+                moved
+            }
+            None => {
+                let answer = ask(&mut root, &Frame::Moved(false), deadline)?;
+                (root, answer.ok_or(Error::RankLeft { rank: 0 })?)
+            }
+        },
+        answer => (root, answer),
+    };
+    let Frame::Adopted { depth } = answer else {
+        return Err(Error::Protocol { rank: parent.rank });
+    };
+    let mut tree = Tree::new(job.rank, job.size, deadline);
+    (tree.parent, tree.depth) = (Some(parent), depth);
+    let lobby = Lobby::new(Vec::from_iter(listener), &job.secret, NO_TAG);
+    let networks = await_welcome(&mut tree, lobby).inspect_err(|error| tree.report(error))?;
+    tree.send_down(Frame::Welcome(networks.clone()).encode());
+    tree.finish_sending()?;
+    Ok((tree, networks, route))
+}
+
+/// A rank that cannot listen is given no children. In a small job none is.
+fn listen(job: &Job, ip: IpAddr) -> Option<TcpListener> {
+    (job.size > 1 + FAN_OUT).then(|| job.ports.listen(ip).ok()).flatten()
+}
+
+/// Gives the answer to `question`, or `None` if the connection ends first.
+fn ask(whom: &mut Neighbour, question: &Frame, deadline: Deadline) -> Result<Option<Frame>, Error> {
+    whom.connection.send(question.encode());
+    loop {
+        match whom.connection.take_frame(whom.rank) {
+            Ok(Some(Frame::Failure(error))) => return Err(error),
+            Ok(None) if deadline.has_passed() => {
+                return Err(Error::timeout(deadline.timeout(), [whom.rank].into_iter(), false));
+            }
+            Ok(None) => drop(deadline.wait([whom.connection.readable()])?),
+            Err(Error::RankLeft { .. }) => return Ok(None),
+            answer => return answer,
+        }
+    }
+}
+
+/// Gives the parent and its answer, unless it cannot be reached.
+fn move_to(
+    job: &Job,
+    rank: usize,
     address: SocketAddr,
     deadline: Deadline,
-) -> Result<Connection, Setback> {
-    let patience = deadline.remaining().clamp(Duration::from_millis(1), CONNECT_TIMEOUT);
-    let mut connection = socket::connect(address, patience)?;
-    let greeting = handshake::greeting(VERSION)?;
-    connection.send_short(&greeting)?;
-
-    if read(&mut connection, MAGIC.len(), deadline)? != MAGIC {
-        return Err(Error::ForeignRoot { root: root.to_owned() }.into());
-    }
-    let rest = read(&mut connection, GREETING_BYTES - MAGIC.len(), deadline)?;
-    let greetings = Greetings { rank: greeting, root: [MAGIC, &rest].concat() };
-    let claim = greetings.claim(&job.secret, job.rank, job.size);
-    connection.send_short(&claim)?;
-
-    let verdict = read(&mut connection, VERDICT_BYTES, deadline)?;
-    if !greetings.is_accepted(&job.secret, &claim, &verdict) {
-        return Err(Error::WrongSecret { root: root.to_owned() }.into());
-    }
-    match handshake::version(&greetings.root) {
-        VERSION => Ok(connection),
-        root_version => {
-            Err(Error::VersionMismatch { rank: job.rank, version: VERSION, root_version }.into())
-        }
-    }
+) -> Option<(Neighbour, Frame)> {
+    let (connection, _) =
+        call(job, &Callee::Parent(address), deadline.at_most(PARENT_PATIENCE)).ok()?;
+    let join = Frame::Join(SocketAddr::new(connection.local_ip(), 0));
+    let mut parent = Neighbour { rank, connection };
+    // From here on it may count us as its child, and would take our leaving for a failure.
+    let answer = ask(&mut parent, &join, deadline).ok()??;
+    Some((parent, answer))
 }
 
-fn read(
-    connection: &mut Connection,
-    length: usize,
-    deadline: Deadline,
-) -> Result<Vec<u8>, Setback> {
+fn await_welcome(tree: &mut Tree, mut lobby: Lobby) -> Result<Vec<IpAddr>, Error> {
     loop {
-        if let Some(bytes) = connection.take(length)? {
-            return Ok(bytes);
+        if let Some(parent) = &mut tree.parent {
+            match parent.hear()? {
+                Some(Frame::Welcome(networks)) => return Ok(networks),
+                Some(_) => return Err(Error::Protocol { rank: parent.rank }),
+                None => {}
+            }
         }
-        if deadline.has_passed() {
-            return Err(io::Error::other("it took the connection but did not answer").into());
+        tree.watch_children()?;
+        tree.check_time()?;
+        let ready = tree.wait(lobby.sockets(), lobby.longest_wait())?;
+        for Arrival { connection, rank, size, address, .. } in lobby.serve(&ready)? {
+            // The root has checked those that it sends here.
+            if address.is_some() && size == tree.size {
+                tree.adopt(Neighbour { rank, connection });
+            }
         }
-        deadline.wait([connection.readable()])?;
     }
 }

@@ -1,187 +1,197 @@
-//! Rank 0's side of start-up: it admits the others, relays their shares, and tells them why when
-//! the job cannot start.
+//! Rank 0's side of start-up: it admits the others, finds each a parent in the tree, and tells them
+//! why when the job cannot start.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::connection::Connection;
 use crate::deadline::Deadline;
 use crate::handshake::VERSION;
 use crate::lobby::{Arrival, Lobby};
-use crate::wire::{self, Frame};
+use crate::network::{Host, MAX_NETWORKS};
+use crate::tree::{FAN_OUT, Neighbour, Tree};
+use crate::wire::Frame;
 use crate::{Error, Job};
 
 /// How long a root that has failed stays to tell latecomers, who would otherwise wait out their
 /// whole timeout. It spans several of their longest pauses.
 const LINGER: Duration = Duration::from_millis(500);
 
-#[derive(Debug)]
-pub(crate) struct Root {
-    size: usize,
-    members: BTreeMap<usize, Connection>,
-    pub(crate) deadline: Deadline,
-    /// The timeout of the first rank, this one included, whose time has run out.
-    expired: Option<Duration>,
+/// The ranks that called one address of the root. They are likely to reach each other too.
+#[derive(Default)]
+struct Group {
+    roots_children: usize,
+    /// Those that can take children, in the order of their coming, with how many they have.
+    parents: VecDeque<(usize, SocketAddr, usize)>,
+    from_other_hosts: usize,
 }
 
-impl Root {
-    /// Returns once every rank has joined.
-    pub(crate) fn gather(job: &Job, address: &str, deadline: Deadline) -> Result<Self, Error> {
-        let mut lobby = Lobby::open(job, address)?;
-        let mut root = Self { size: job.size, members: BTreeMap::new(), deadline, expired: None };
-        let mut refused = Vec::new();
-        if let Err(error) = root.admit_all(&mut lobby, &mut refused) {
-            root.report(&error);
-            if !matches!(error, Error::Timeout { .. }) {
-                root.tell_latecomers(lobby, refused, &error);
-            }
-            return Err(error);
-        }
-        // A welcomed rank may start another job at this address, and must not reach this listener.
-        drop(lobby);
-        root.broadcast(&Frame::Welcome.encode()).inspect_err(|error| root.report(error))?;
-        Ok(root)
-    }
+/// A rank that has been sent on to a parent, and has yet to say whether it got there.
+struct Mover {
+    neighbour: Neighbour,
+    address: SocketAddr,
+}
 
-    /// The address by which the others reached this host.
-    pub(crate) fn local_ip(&self) -> IpAddr {
-        let addresses = self.members.values().map(Connection::local_ip);
-        addresses.min_by_key(IpAddr::is_loopback).unwrap_or(Ipv4Addr::LOCALHOST.into())
-    }
+struct Root<'a> {
+    tree: Tree,
+    lobby: Lobby,
+    host: &'a Host,
+    /// The ranks that have called, and how many of them are in the tree.
+    arrived: BTreeSet<usize>,
+    seated: usize,
+    groups: BTreeMap<IpAddr, Group>,
+    movers: Vec<Mover>,
+    /// Arrivals that have not been answered.
+    waiting: VecDeque<Arrival>,
+}
 
-    pub(crate) fn allgather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        let shares = self.collect(mine).inspect_err(|error| self.report(error))?;
-        let table: Vec<_> = shares.iter().map(|share| wire::encode_share(share)).collect();
-        self.broadcast(&table.concat()).inspect_err(|error| self.report(error))?;
-        Ok(shares)
+/// Returns once every rank has joined. Gives the addresses that other hosts called, the most
+/// popular first, and the loopback address that this host's ranks did.
+pub(crate) fn gather(
+    job: &Job,
+    lobby: Lobby,
+    host: &Host,
+    deadline: Deadline,
+) -> Result<(Tree, Vec<IpAddr>, IpAddr), Error> {
+    let mut root = Root {
+        tree: Tree::new(0, job.size, deadline),
+        lobby,
+        host,
+        arrived: BTreeSet::from([0]),
+        seated: 1,
+        groups: BTreeMap::new(),
+        movers: Vec::new(),
+        waiting: VecDeque::new(),
+    };
+    root.tree.parents = vec![0; job.size];
+    if let Err(error) = root.admit_all() {
+        root.tell_everyone(&error);
+        return Err(error);
     }
+    let Root { mut tree, lobby, groups, .. } = root;
+    // A welcomed rank may start another job at this address, and must not reach this listener.
+    drop(lobby);
+    let mut networks = Vec::from_iter(groups.keys().copied());
+    networks.retain(|ip| groups[ip].from_other_hosts > 0);
+    networks.sort_by_key(|ip| Reverse(groups[ip].from_other_hosts));
+    networks.truncate(MAX_NETWORKS);
+    tree.send_down(Frame::Welcome(networks.clone()).encode());
+    tree.finish_sending()?;
+    let loopback = groups.into_keys().find(IpAddr::is_loopback);
+    Ok((tree, networks, loopback.unwrap_or(Ipv4Addr::LOCALHOST.into())))
+}
 
-    /// On failure, leaves in `refused` the arrivals that have yet to be told.
-    fn admit_all(&mut self, lobby: &mut Lobby, refused: &mut Vec<Arrival>) -> Result<(), Error> {
-        while self.members.len() + 1 < self.size {
-            if let Some(after) = self.expired {
-                let absent = (1..self.size).filter(|rank| !self.members.contains_key(rank));
-                return Err(Error::timeout(after, absent, lobby.saw_wrong_secret()));
+impl Root<'_> {
+    fn admit_all(&mut self) -> Result<(), Error> {
+        while self.seated < self.tree.size {
+            self.tree.watch_children()?;
+            if let Some(after) = self.tree.check_time()? {
+                let is_moving = |rank| self.movers.iter().any(|it| it.neighbour.rank == rank);
+                let is_absent = |&rank: &usize| !self.arrived.contains(&rank) || is_moving(rank);
+                let absent = (1..self.tree.size).filter(is_absent);
+                return Err(Error::timeout(after, absent, self.lobby.saw_wrong_secret()));
             }
-            let members = self.members.values().map(Connection::readable);
-            let ready = self.deadline.wait(members.chain(lobby.sockets()))?;
-            if let Some(&(rank, _)) = self.hear(&ready)?.first() {
-                return Err(Error::Protocol { rank });
-            }
-            let in_lobby: Vec<_> =
-                ready.iter().filter_map(|at| at.checked_sub(self.members.len())).collect();
-            let mut arrivals = lobby.serve(&in_lobby)?.into_iter();
-            while let Some(arrival) = arrivals.next() {
-                if let Err(error) = self.check(&arrival) {
-                    refused.extend([arrival].into_iter().chain(arrivals));
-                    return Err(error);
+            let moving = self.movers.len();
+            self.lobby.places_taken = moving;
+            let movers = self.movers.iter().map(|mover| mover.neighbour.connection.readable());
+            let sockets = movers.chain(self.lobby.sockets());
+            let ready = self.tree.wait(sockets, self.lobby.longest_wait())?;
+            let (movers, callers) = ready.split_at(ready.partition_point(|&at| at < moving));
+            movers.iter().rev().try_for_each(|&mover| self.hear_mover(mover))?;
+            let callers = Vec::from_iter(callers.iter().map(|at| at - moving));
+            self.waiting.extend(self.lobby.serve(&callers)?);
+            while let Some(arrival) = self.waiting.pop_front() {
+                match self.check(&arrival) {
+                    Ok(address) => self.admit(arrival, address),
+                    Err(error) => {
+                        self.waiting.push_back(arrival);
+                        return Err(error);
+                    }
                 }
-                self.members.insert(arrival.rank, arrival.connection);
             }
         }
         Ok(())
     }
 
-    fn check(&self, &Arrival { rank, size, version, .. }: &Arrival) -> Result<(), Error> {
-        if version != VERSION {
-            Err(Error::VersionMismatch { rank, version, root_version: VERSION })
-        } else if size != self.size {
-            Err(Error::SizeMismatch { rank, size, root_size: self.size })
-        } else if rank >= size {
-            Err(Error::Protocol { rank })
-        } else if rank == 0 || self.members.contains_key(&rank) {
-            Err(Error::DuplicateRank { rank })
-        } else {
-            Ok(())
+    fn check(&self, arrival: &Arrival) -> Result<SocketAddr, Error> {
+        let &Arrival { rank, size, version, address, .. } = arrival;
+        match address {
+            None => Err(Error::VersionMismatch { rank, version, root_version: VERSION }),
+            _ if size != self.tree.size => {
+                Err(Error::SizeMismatch { rank, size, root_size: self.tree.size })
+            }
+            _ if rank >= size => Err(Error::Protocol { rank }),
+            _ if self.arrived.contains(&rank) => Err(Error::DuplicateRank { rank }),
+            Some(address) => Ok(address),
         }
     }
 
-    fn tell_latecomers(self, mut lobby: Lobby, mut arrivals: Vec<Arrival>, error: &Error) {
-        let deadline = Deadline::after(LINGER.min(self.deadline.remaining()));
-        let mut told: BTreeSet<_> = self.members.into_keys().chain([0]).collect();
-        let mut size = self.size;
+    fn admit(&mut self, Arrival { mut connection, rank, .. }: Arrival, address: SocketAddr) {
+        self.arrived.insert(rank);
+        let group = self.groups.entry(connection.local_ip()).or_default();
+        group.from_other_hosts += usize::from(!self.host.has(address.ip()));
+        match group.parents.front_mut() {
+            Some((parent, at, children)) if group.roots_children >= FAN_OUT => {
+                connection.send(Frame::Redirect(*parent, *at).encode());
+                self.tree.parents[rank] = *parent;
+                *children += 1;
+                if *children == FAN_OUT {
+                    group.parents.pop_front();
+                }
+                self.movers.push(Mover { neighbour: Neighbour { rank, connection }, address });
+            }
+            _ => self.seat(Mover { neighbour: Neighbour { rank, connection }, address }, false),
+        }
+    }
+
+    fn hear_mover(&mut self, index: usize) -> Result<(), Error> {
+        let neighbour = &mut self.movers[index].neighbour;
+        match neighbour.hear()? {
+            None => {}
+            Some(Frame::Moved(has_moved)) => {
+                let mover = self.movers.swap_remove(index);
+                self.seat(mover, has_moved);
+            }
+            Some(_) => return Err(Error::Protocol { rank: neighbour.rank }),
+        }
+        Ok(())
+    }
+
+    /// Counts a rank in, as a child of the root unless it has moved.
+    fn seat(&mut self, Mover { neighbour, address }: Mover, has_moved: bool) {
+        self.seated += 1;
+        let group = self.groups.entry(neighbour.connection.local_ip()).or_default();
+        if address.port() != 0 {
+            group.parents.push_back((neighbour.rank, address, 0));
+        }
+        if !has_moved {
+            group.roots_children += 1;
+            self.tree.parents[neighbour.rank] = 0;
+            self.tree.adopt(neighbour);
+        }
+    }
+
+    fn tell_everyone(mut self, error: &Error) {
+        self.tree.report(error);
+        self.movers.drain(..).for_each(|mut it| it.neighbour.connection.report(error, 0));
+        self.lobby.places_taken = 0;
+        let linger = if matches!(error, Error::Timeout { .. }) { Duration::ZERO } else { LINGER };
+        let (deadline, mut size) = (self.tree.deadline.at_most(linger), self.tree.size);
         loop {
-            for arrival in arrivals {
-                arrival.connection.report(error);
-                told.insert(arrival.rank);
+            for mut arrival in self.waiting.drain(..) {
+                arrival.connection.report(error, 0);
+                self.arrived.insert(arrival.rank);
                 size = size.max(arrival.size);
             }
-            if told.len() >= size || deadline.has_passed() {
+            if self.arrived.len() >= size || deadline.has_passed() {
                 return;
             }
-            match deadline.wait(lobby.sockets()).and_then(|ready| lobby.serve(&ready)) {
-                Ok(next) => arrivals = next,
+            let ready = deadline.at_most(self.lobby.longest_wait()).wait(self.lobby.sockets());
+            match ready.and_then(|ready| self.lobby.serve(&ready)) {
+                Ok(arrivals) => self.waiting.extend(arrivals),
                 Err(_) => return,
             }
         }
-    }
-
-    fn collect(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        let mut shares = BTreeMap::from([(0, mine.to_vec())]);
-        loop {
-            // Ranks that have given their share are watched too, in case they exit.
-            let ready = self.deadline.wait(self.members.values().map(Connection::readable))?;
-            for (rank, share) in self.hear(&ready)? {
-                if shares.insert(rank, share).is_some() {
-                    return Err(Error::Protocol { rank });
-                }
-            }
-            if shares.len() == self.size {
-                return Ok(shares.into_values().collect());
-            }
-            if let Some(after) = self.expired {
-                let absent = (1..self.size).filter(|rank| !shares.contains_key(rank));
-                return Err(Error::timeout(after, absent, false));
-            }
-        }
-    }
-
-    /// Reads from the members whose positions are in `ready`, and gives the shares that came.
-    fn hear(&mut self, ready: &[usize]) -> Result<Vec<(usize, Vec<u8>)>, Error> {
-        if self.deadline.has_passed() {
-            self.expired.get_or_insert(self.deadline.timeout());
-        }
-        let mut shares = Vec::new();
-        for (at, (&rank, connection)) in self.members.iter_mut().enumerate() {
-            if ready.binary_search(&at).is_ok() {
-                match connection.take_frame(rank)? {
-                    None => {}
-                    Some(Frame::Share(share)) => shares.push((rank, share)),
-                    Some(Frame::OutOfTime(after)) => _ = self.expired.get_or_insert(after),
-                    Some(_) => return Err(Error::Protocol { rank }),
-                }
-            }
-        }
-        Ok(shares)
-    }
-
-    /// Sends `bytes` to all members at once. It carries on past one that has left, so that the
-    /// others are between frames when they are told.
-    fn broadcast(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        let mut outcome = Ok(());
-        let mut unsent: BTreeMap<_, _> = self.members.keys().map(|&rank| (rank, bytes)).collect();
-        loop {
-            unsent.retain(|&rank, rest| {
-                match self.members[&rank].send_some(rest) {
-                    Ok(sent) => *rest = &rest[sent..],
-                    Err(_) => (*rest, outcome) = (&[], Err(Error::RankLeft { rank })),
-                }
-                !rest.is_empty()
-            });
-            if unsent.is_empty() {
-                return outcome;
-            }
-            if self.deadline.has_passed() {
-                // These are in the middle of a frame, and would take a report for the rest of it.
-                self.members.retain(|rank, _| !unsent.contains_key(rank));
-                return Err(Error::timeout(self.deadline.timeout(), unsent.into_keys(), false));
-            }
-            self.deadline.wait(unsent.keys().map(|rank| self.members[rank].writable()))?;
-        }
-    }
-
-    fn report(&self, error: &Error) {
-        self.members.values().for_each(|connection| connection.report(error));
     }
 }

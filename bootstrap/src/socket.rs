@@ -1,17 +1,17 @@
 //! Listening at the root's address, and connecting to it.
 
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::time::Duration;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
+use weftlink_transport::listen_at;
 
 use crate::Error;
 use crate::connection::Connection;
 
 /// The distinct addresses of `host:port`, in the resolver's order of preference.
-pub(crate) fn resolve(root: &str) -> io::Result<Vec<SocketAddr>> {
+pub(crate) fn resolve(root: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
     let mut addresses = Vec::new();
     for address in root.to_socket_addrs()? {
         if !addresses.contains(&address) {
@@ -21,8 +21,36 @@ pub(crate) fn resolve(root: &str) -> io::Result<Vec<SocketAddr>> {
     Ok(addresses)
 }
 
-/// Listens at each of `root`'s addresses that is this host's, since a rank may pick any.
-pub(crate) fn listen(root: &str, addresses: &[SocketAddr]) -> Result<Vec<Socket>, Error> {
+/// Whether `root` is a host's name that resolves only to loopback, as its own does on Debian.
+/// Other hosts know that name by another address.
+pub(crate) fn is_hidden_by_loopback(root: &str, addresses: &[SocketAddr]) -> bool {
+    let host = root.rsplit_once(':').map_or(root, |(host, _)| host).to_lowercase();
+    let means_loopback = root.parse::<SocketAddr>().is_ok()
+        || host.split(['.', '-']).any(|part| part.starts_with("localhost") || part == "loopback");
+    !means_loopback && addresses.iter().all(|address| address.ip().is_loopback())
+}
+
+/// The address that stands for all of this host's.
+pub(crate) fn everywhere() -> IpAddr {
+    match Socket::new(Domain::IPV6, Type::STREAM, None) {
+        Ok(_) => Ipv6Addr::UNSPECIFIED.into(),
+        Err(_) => Ipv4Addr::UNSPECIFIED.into(),
+    }
+}
+
+/// Listens wherever a rank may come that calls `root`.
+pub(crate) fn listen_as(root: &str) -> Result<Vec<TcpListener>, Error> {
+    let unknown = |cause: io::Error| Error::Listen { root: root.into(), cause: cause.to_string() };
+    match &resolve(root).map_err(unknown)?[..] {
+        addresses @ [first, ..] if is_hidden_by_loopback(root, addresses) => {
+            listen(root, &[SocketAddr::new(everywhere(), first.port())])
+        }
+        addresses => listen(root, addresses),
+    }
+}
+
+/// Listens at each of the addresses that is this host's.
+fn listen(root: &str, addresses: &[SocketAddr]) -> Result<Vec<TcpListener>, Error> {
     let mut listeners = Vec::new();
     let mut last_cause = io::Error::from(ErrorKind::AddrNotAvailable);
     for &address in addresses {
@@ -41,31 +69,20 @@ pub(crate) fn listen(root: &str, addresses: &[SocketAddr]) -> Result<Vec<Socket>
     Ok(listeners)
 }
 
-fn listen_at(address: SocketAddr) -> io::Result<Socket> {
-    let listener = open(address)?;
-    listener.set_nonblocking(true)?;
-    listener.bind(&address.into())?;
-    // The kernel lowers this to its limit.
-    listener.listen(i32::MAX)?;
-    Ok(listener)
+/// Starts to connect. The connection becomes writable when that has ended.
+pub(crate) fn dial(address: SocketAddr) -> io::Result<Connection> {
+    dial_from(open(address)?, address)
 }
 
-pub(crate) fn connect(address: SocketAddr, timeout: Duration) -> io::Result<Connection> {
-    connect_from(open(address)?, address, timeout)
-}
-
-fn connect_from(socket: Socket, address: SocketAddr, timeout: Duration) -> io::Result<Connection> {
-    socket.connect_timeout(&address.into(), timeout)?;
-    // While nothing listens, the kernel may pick the root's port as our own, and join us to it.
-    if socket.local_addr()? == socket.peer_addr()? {
-        socket.set_linger(Some(Duration::ZERO))?;
-        return Err(Errno::CONNREFUSED.into());
+fn dial_from(socket: Socket, address: SocketAddr) -> io::Result<Connection> {
+    socket.set_nonblocking(true)?;
+    match rustix::net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Connection::new(socket),
+        Err(cause) => Err(cause.into()),
     }
-    Connection::new(socket)
 }
 
-/// Reuse lets the root bind a port that a launcher reserves, that the last job has just used, or
-/// that a rank has connected to itself.
+/// Reuse lets the root bind a port that a rank has connected to itself.
 pub(crate) fn open(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
@@ -74,14 +91,18 @@ pub(crate) fn open(address: SocketAddr) -> io::Result<Socket> {
 
 #[cfg(test)]
 mod tests {
+    use std::net::TcpStream;
+
     use super::*;
+    use crate::deadline::Deadline;
     use crate::tests::{PATIENCE, reserve};
 
     #[test]
     fn a_connection_to_itself_is_refused() {
         let (socket, address) = reserve("127.0.0.1:0");
-        let error = connect_from(socket, address, PATIENCE).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
+        let connection = dial_from(socket, address).unwrap();
+        Deadline::after(PATIENCE).wait([connection.writable()]).unwrap();
+        assert_eq!(connection.check_dial().unwrap_err().kind(), ErrorKind::ConnectionRefused);
     }
 
     #[test]
@@ -91,9 +112,19 @@ mod tests {
         // A link-local address with no interface can never be bound.
         let unusable = "[fe80::1]:1".parse().unwrap();
         let _listeners = listen("node:1", &[unusable, first, second]).unwrap();
-        connect(first, PATIENCE).unwrap();
-        connect(second, PATIENCE).unwrap();
+        TcpStream::connect(first).unwrap();
+        TcpStream::connect(second).unwrap();
         let message = listen("node:1", &[unusable]).unwrap_err().to_string();
         assert!(message.contains("node:1") && message.contains("own host"), "{message}");
+    }
+
+    #[test]
+    fn only_a_hosts_own_name_opens_the_root_to_other_hosts() {
+        let [loopback, public] = ["127.0.1.1:1", "10.0.0.1:1"].map(|it| it.parse().unwrap());
+        assert!(is_hidden_by_loopback("node0:1", &[loopback]));
+        assert!(!is_hidden_by_loopback("node0:1", &[loopback, public]));
+        for root in ["127.0.1.1:1", "[::1]:1", "LocalHost:1", "ip6-localhost:1", "a.localhost:1"] {
+            assert!(!is_hidden_by_loopback(root, &[loopback]), "{root}");
+        }
     }
 }

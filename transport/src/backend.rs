@@ -1,7 +1,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use crate::settings::Settings;
-use crate::{Device, Result, Transport};
+use crate::{Device, Error, ErrorKind, Ports, Result, Transport};
 
 /// One kind of fabric. It lists its devices and opens transports on them.
 pub trait Backend: Send + Sync {
@@ -15,11 +15,17 @@ pub trait Backend: Send + Sync {
         true
     }
 
+    /// Whether other hosts can reach its transports even if [`Options::local_ip`] is loopback. A
+    /// job on one host opens such a backend only if it is named.
+    fn is_open_to_other_hosts(&self) -> bool {
+        false
+    }
+
     /// Its devices on this host, the best first, including those that cannot be used now.
     ///
     /// # Errors
-    /// [`Unavailable`](crate::ErrorKind::Unavailable), saying why and what to install, if there
-    /// are none. [`Invalid`](crate::ErrorKind::Invalid) for a malformed setting.
+    /// [`Unavailable`](ErrorKind::Unavailable), saying why and what to install, if there
+    /// are none. [`Invalid`](ErrorKind::Invalid) for a malformed setting.
     fn devices(&self, options: &Options) -> Result<Vec<Device>>;
 
     /// Opens a transport on one of its devices, which accepts links from then on.
@@ -44,12 +50,25 @@ pub trait Backend: Send + Sync {
 pub struct Options {
     /// The address of this host that peers can reach. The default is IPv4 loopback.
     pub local_ip: IpAddr,
+    /// Whether all peers are known to be on this host.
+    pub is_on_one_host: bool,
     /// The user's settings, from which a backend reads its own.
     pub settings: Settings,
 }
 
+impl Options {
+    /// The ports that a backend may listen on.
+    ///
+    /// # Errors
+    /// [`Invalid`](ErrorKind::Invalid) if the setting is malformed.
+    pub fn ports(&self) -> Result<Ports> {
+        Ports::read(&self.settings).map_err(|cause| Error::new(ErrorKind::Invalid, cause))
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
-        Self { local_ip: Ipv4Addr::LOCALHOST.into(), settings: Settings::default() }
+        let local_ip = Ipv4Addr::LOCALHOST.into();
+        Self { local_ip, is_on_one_host: false, settings: Settings::default() }
     }
 }

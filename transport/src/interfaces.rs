@@ -1,11 +1,14 @@
 //! The host's network interfaces, as the devices of the backends that use IP.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use if_addrs::IfAddr;
+
 use crate::settings::{Settings, parse_duration};
-use crate::{Device, Error, ErrorKind, Result, Usage};
+use crate::{Device, Error, ErrorKind, Result, Usage, choose_devices};
 
 pub const TCP_TIMEOUT: &str = "WEFTLINK_TCP_TIMEOUT";
 
@@ -16,6 +19,63 @@ pub fn tcp_timeout(settings: &Settings) -> Result<Duration> {
     let limit = settings.parse(TCP_TIMEOUT, "a time from 2s to 24h", parse);
     let limit = limit.map_err(|cause| Error::new(ErrorKind::Invalid, cause))?;
     Ok(limit.unwrap_or(Duration::from_secs(30)))
+}
+
+/// One of this host's addresses, and how many of its bits its neighbours share.
+#[derive(Clone, Copy, Debug)]
+pub struct Subnet {
+    pub ip: IpAddr,
+    pub prefix: u8,
+    pub is_up: bool,
+}
+
+impl Subnet {
+    pub fn contains(self, ip: IpAddr) -> bool {
+        let shared_bits = match (self.ip, ip) {
+            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        shared_bits >= self.prefix.into()
+    }
+}
+
+fn addresses() -> Result<Vec<if_addrs::Interface>> {
+    if_addrs::get_if_addrs().map_err(|cause| Error::system("list the network interfaces", cause))
+}
+
+pub fn subnets() -> Result<Vec<Subnet>> {
+    let subnet = |address: if_addrs::Interface| {
+        let prefix = match &address.addr {
+            IfAddr::V4(it) => it.prefixlen,
+            IfAddr::V6(it) => it.prefixlen,
+        };
+        Subnet { ip: address.ip(), prefix, is_up: address.is_oper_up() }
+    };
+    Ok(addresses()?.into_iter().map(subnet).collect())
+}
+
+/// The addresses that other hosts should try, the likeliest and fastest first. They are those of
+/// the interfaces that `WEFTLINK_DEVICES` allows, and loopback only for lack of any other.
+pub fn offered_ips(settings: &Settings) -> Result<Vec<IpAddr>> {
+    /// What container engines call the bridges that end within the host.
+    const BRIDGES: [&str; 7] = ["docker", "br-", "virbr", "cni", "podman", "lxcbr", "kube-"];
+    let mut interfaces = Interface::all(Ipv4Addr::LOCALHOST.into())?;
+    interfaces.retain(|interface| interface.is_up || interface.is_usual);
+    let is_bridge = |name: &str| BRIDGES.iter().any(|start| name.starts_with(start));
+    interfaces.sort_by_cached_key(|it| (it.is_usual, is_bridge(&it.name), Reverse(it.megabits())));
+    let device = |it: &Interface| Device { usage: Usage::AsFallback, ..Device::new(&it.name, "") };
+    let mut offers = Vec::new();
+    for device in choose_devices(interfaces.iter().map(device).collect(), settings)? {
+        let ips = interfaces.iter().filter(|it| it.name == device.name).flat_map(|it| &it.ips);
+        // A link-local address means nothing without its interface's number on the caller's host.
+        let ips = ips.filter(|ip| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+        offers.extend(ips.map(|&ip| (is_bridge(&device.name), ip)));
+    }
+    offers.sort_by_key(|&(is_bridge, ip)| (is_bridge, ip.is_ipv6()));
+    let mut ips = Vec::from_iter(offers.into_iter().map(|(_, ip)| ip));
+    ips.retain(|ip| !ip.is_loopback());
+    Ok(if ips.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { ips })
 }
 
 pub struct Interface {
@@ -29,10 +89,8 @@ pub struct Interface {
 impl Interface {
     /// Those that have an address, starting with the one that has `local_ip`.
     pub fn all(local_ip: IpAddr) -> Result<Vec<Self>> {
-        let addresses = if_addrs::get_if_addrs()
-            .map_err(|cause| Error::system("list the network interfaces", cause))?;
         let mut interfaces = BTreeMap::new();
-        for address in addresses {
+        for address in addresses()? {
             let interface = interfaces.entry(address.name.clone()).or_insert_with(|| Self {
                 name: address.name.clone(),
                 ips: Vec::new(),

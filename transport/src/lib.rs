@@ -17,7 +17,10 @@ mod error;
 #[doc(hidden)]
 pub mod fence;
 #[doc(hidden)]
+pub mod host;
+#[doc(hidden)]
 pub mod interfaces;
+mod listening;
 mod memory;
 pub mod settings;
 #[doc(hidden)]
@@ -28,6 +31,7 @@ pub use attributes::{Attributes, Capabilities, CostLine};
 pub use backend::{Backend, Options};
 pub use device::{Device, MAX_DEVICES, Usage, check_listed_devices, choose_devices};
 pub use error::{Error, ErrorKind, Result};
+pub use listening::{ACCEPTS_AT_ONCE, Ports, listen_at, max_strangers};
 pub use memory::{
     Access, Atomic, Key, Local, MAX_KEY_BYTES, Memory, MemoryKind, RegionId, Remote, RemoteId,
 };

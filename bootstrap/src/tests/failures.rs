@@ -1,5 +1,5 @@
 use super::*;
-use crate::handshake::{CLAIM_BYTES, VERSION};
+use crate::handshake::CLAIM_BYTES;
 use crate::{MAX_RANKS, MAX_SHARE_BYTES};
 
 #[test]
@@ -65,7 +65,7 @@ fn a_root_of_another_version_is_named() {
     let venue = Venue::new(2);
     let rank = venue.start(1);
     let mut stream = venue.pose_as_root();
-    let root = handshake::greeting(77).unwrap();
+    let root = handshake::greeting(77, NO_TAG).unwrap();
     let greetings = Greetings { rank: read(&mut stream, GREETING_BYTES), root };
     stream.write_all(&greetings.root).unwrap();
     let verdict = greetings.verdict(&venue.secret, &read(&mut stream, CLAIM_BYTES)).unwrap();
@@ -140,8 +140,9 @@ fn a_frame_that_claims_gigabytes_is_refused() {
     let venue = Venue::new(2);
     let root = venue.start(0);
     let (mut stream, _) = venue.pose_as(1, VERSION);
+    let mut root = joined(root);
     stream.write_all(&[2, 0xff, 0xff, 0xff, 0xff]).unwrap();
-    assert_eq!(joined(root).allgather(b""), Err(Error::Protocol { rank: 1 }));
+    assert_eq!(root.allgather(b""), Err(Error::Protocol { rank: 1 }));
 }
 
 #[test]

@@ -1,18 +1,22 @@
 //! Whole start-ups over loopback, with a thread for each rank.
 
+mod contacts;
 mod failures;
 mod strangers;
 mod success;
+mod trees;
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::Socket;
 
 use crate::deadline::Deadline;
-use crate::handshake::{self, GREETING_BYTES, Greetings, VERDICT_BYTES};
+use crate::handshake::{self, GREETING_BYTES, Greetings, NO_TAG, VERDICT_BYTES, VERSION};
+use crate::wire::Frame;
 use crate::{Error, Job, Rendezvous, Secret, socket};
 
 /// A timeout that only a broken test reaches.
@@ -46,13 +50,16 @@ impl Venue {
     }
 
     fn at(address: &str, size: usize) -> Self {
+        // This one process has the connections of every rank.
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
         let (reservation, address) = reserve(address);
         Self { reservation, address, size, secret: Secret::random().unwrap() }
     }
 
     fn job(&self, rank: usize) -> Job {
         let root = Some(self.address.to_string());
-        Job { rank, size: self.size, root, secret: self.secret.clone() }
+        Job { rank, size: self.size, root, secret: self.secret.clone(), ports: Default::default() }
     }
 
     fn start(&self, rank: usize) -> Joining {
@@ -79,13 +86,21 @@ impl Venue {
 
     /// Passes the handshake by hand. Gives the connection and the bytes that were sent.
     fn pose_as(&self, rank: usize, version: u32) -> (TcpStream, Vec<u8>) {
+        self.pose_listening_at(0, rank, version)
+    }
+
+    fn pose_listening_at(&self, port: u16, rank: usize, version: u32) -> (TcpStream, Vec<u8>) {
         let mut stream = self.dial();
-        let greeting = handshake::greeting(version).unwrap();
+        let greeting = handshake::greeting(version, NO_TAG).unwrap();
         stream.write_all(&greeting).unwrap();
         let greetings = Greetings { rank: greeting, root: read(&mut stream, GREETING_BYTES) };
         let claim = greetings.claim(&self.secret, rank, self.size);
         stream.write_all(&claim).unwrap();
         assert!(greetings.is_accepted(&self.secret, &claim, &read(&mut stream, VERDICT_BYTES)));
+        if version == VERSION {
+            let join = Frame::Join(SocketAddr::new(self.address.ip(), port));
+            stream.write_all(&join.encode()).unwrap();
+        }
         (stream, [greetings.rank, claim].concat())
     }
 

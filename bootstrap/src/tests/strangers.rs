@@ -1,5 +1,5 @@
 use super::*;
-use crate::handshake::{CLAIM_BYTES, REFUSAL, VERSION};
+use crate::handshake::{CLAIM_BYTES, REFUSAL};
 
 fn assert_job_starts(venue: &Venue, root: Joining) {
     let mut ranks = [venue.start(1), root].map(joined);
@@ -18,7 +18,7 @@ fn garbage_and_unfinished_handshakes_do_not_stop_the_job() {
     let mut garbage = venue.dial();
     garbage.write_all(&[0xff; 1000]).unwrap();
     assert_dropped(&mut garbage);
-    let other_version = handshake::greeting(77).unwrap();
+    let other_version = handshake::greeting(77, NO_TAG).unwrap();
     let _unfinished = [0, 3, GREETING_BYTES].map(|length| {
         let mut stream = venue.dial();
         stream.write_all(&other_version[..length]).unwrap();
@@ -32,7 +32,8 @@ fn garbage_and_unfinished_handshakes_do_not_stop_the_job() {
 fn a_crowd_of_silent_callers_loses_its_oldest() {
     let venue = Venue::new(2);
     let root = venue.start(0);
-    let mut crowd: Vec<_> = (0..100).map(|_| venue.dial()).collect();
+    let mut crowd: Vec<_> =
+        (0..weftlink_transport::max_strangers() + 50).map(|_| venue.dial()).collect();
     assert_dropped(&mut crowd[0]);
     assert_job_starts(&venue, root);
 }
