@@ -1,10 +1,12 @@
-//! What the ranks of a job agree on at start-up, so that all choose the same algorithms.
+//! What the ranks of a job tell each other at start-up: their addresses, and what they must agree
+//! on so that all choose the same algorithms.
 
 use bytemuck::{Pod, Zeroable};
 use weftlink_bootstrap::Rendezvous;
 use weftlink_collectives::{Chooser, Cluster, Hosts, Link, Tuning};
-use weftlink_engine::{Endpoint, Error, PeerId, Result};
-use weftlink_transport::CostLine;
+use weftlink_engine::{Address, Domain, Endpoint, Error, PeerId, PeerName, Result};
+use weftlink_transport::settings::Settings;
+use weftlink_transport::{CostLine, Options};
 
 use crate::placement::Placement;
 
@@ -30,25 +32,51 @@ impl View {
     }
 }
 
-/// Gathers one value of a fixed size from every rank.
-fn gather<T: Pod>(rendezvous: &mut Rendezvous, own: &T) -> Result<Vec<T>> {
-    let read = |(rank, bytes): (usize, &Vec<u8>)| {
-        let malformed =
-            |_| Error::Malformed(format!("rank {rank} runs another release of Weftlink"));
-        bytemuck::try_pod_read_unaligned(bytes).map_err(malformed)
-    };
-    rendezvous.allgather(bytemuck::bytes_of(own))?.iter().enumerate().map(read).collect()
+/// Reads a value from the start of a rank's share, and gives the rest too.
+fn split<T: Pod>(rank: usize, share: &[u8]) -> Result<(T, &[u8])> {
+    let malformed = || Error::Malformed(format!("rank {rank} runs another release of Weftlink"));
+    let (value, rest) = share.split_at_checked(size_of::<T>()).ok_or_else(malformed)?;
+    Ok((bytemuck::pod_read_unaligned(value), rest))
 }
 
-/// Finds the job's hosts and its slowest paths, and checks that the ranks have the same tuning.
-pub(crate) fn agree(
+/// Opens an endpoint that the other ranks can reach, and that other hosts cannot if there are none.
+pub(crate) fn open(
+    rendezvous: &Rendezvous,
+    domain: &Domain,
+    settings: Settings,
+) -> Result<Endpoint> {
+    let mut options = Options::default();
+    options.is_on_one_host =
+        rendezvous.is_on_one_host() && settings.text("WEFTLINK_HOST_ID")?.is_none();
+    (options.local_ip, options.settings) = (rendezvous.local_ip(), settings);
+    domain.open(&options)
+}
+
+/// Makes every rank a peer of the endpoint. None is connected until it is used.
+fn introduce(
     rendezvous: &mut Rendezvous,
     endpoint: &mut Endpoint,
-    peers: &[PeerId],
+    placement: Placement,
+) -> Result<(Vec<PeerId>, Vec<Placement>)> {
+    let own = [bytemuck::bytes_of(&placement), &endpoint.address().to_bytes()].concat();
+    let add = |(rank, share): (usize, Vec<u8>)| {
+        let (placement, address) = split::<Placement>(rank, &share)?;
+        Ok((
+            endpoint.add_peer(Address::from_bytes(address)?, Some(PeerName::Rank(rank))),
+            placement,
+        ))
+    };
+    rendezvous.allgather(&own)?.into_iter().enumerate().map(add).collect()
+}
+
+/// Finds the job's ranks, its hosts and its slowest paths, and checks that all have the same tuning.
+pub(crate) fn agree(
+    mut rendezvous: Rendezvous,
+    endpoint: &mut Endpoint,
     placement: Placement,
     tuning: Tuning,
-) -> Result<Chooser> {
-    let placements = gather(rendezvous, &placement)?;
+) -> Result<(Vec<PeerId>, Chooser)> {
+    let (peers, placements) = introduce(&mut rendezvous, endpoint, placement)?;
     let ranks_per_core = placement.ranks_per_core(&placements);
     endpoint.config_mut().crowded = ranks_per_core > 1.0;
 
@@ -57,7 +85,9 @@ pub(crate) fn agree(
     for (&peer, theirs) in peers.iter().zip(&placements) {
         view.include(usize::from(theirs.host() != placement.host()), endpoint.route(peer)?.1);
     }
-    let views = gather(rendezvous, &view)?;
+    let views = rendezvous.allgather(bytemuck::bytes_of(&view))?;
+    let read = |(rank, share): (usize, Vec<u8>)| Ok(split(rank, &share)?.0);
+    let views: Vec<View> = views.into_iter().enumerate().map(read).collect::<Result<_>>()?;
     if let Some(rank) = views.iter().position(|view| view.tuning != views[0].tuning) {
         return Err(Error::Mismatch(format!(
             "rank 0 and rank {rank} differ in WEFTLINK_ALGORITHMS or WEFTLINK_REPRODUCIBLE; \
@@ -72,5 +102,5 @@ pub(crate) fn agree(
     let mut cluster = Cluster::default();
     [cluster.host, cluster.network] = [0, 1].map(|level| Link::of_backend(view.cost(level)));
     cluster.ranks_per_core = view.ranks_per_core;
-    Ok(Chooser::new(cluster, Hosts::new(placements.iter().map(Placement::host)), tuning))
+    Ok((peers, Chooser::new(cluster, Hosts::new(placements.iter().map(Placement::host)), tuning)))
 }

@@ -7,11 +7,11 @@ use weftlink_bootstrap::{Job, Rendezvous};
 use weftlink_collectives::{Communicator, Tuning};
 #[cfg(doc)]
 use weftlink_engine::Error;
-use weftlink_engine::{Address, Domain, Endpoint, PeerId, PeerName, Result, SharedEndpoint};
+use weftlink_engine::{Domain, Result, SharedEndpoint};
+use weftlink_transport::Backend;
 use weftlink_transport::settings::{Settings, parse_duration};
-use weftlink_transport::{Backend, Options};
 
-use crate::agreement::agree;
+use crate::agreement;
 use crate::placement::Placement;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -119,12 +119,9 @@ impl Builder {
         let domain =
             Domain::new(&backends, settings.text("WEFTLINK_BACKEND")?, job.secret.clone())?;
 
-        let mut rendezvous = Rendezvous::join(&job, timeout)?;
-        let mut options = Options::default();
-        (options.local_ip, options.settings) = (rendezvous.local_ip(), settings);
-        let mut endpoint = domain.open(&options)?;
-        let peers = introduce(&mut rendezvous, &mut endpoint)?;
-        let chooser = agree(&mut rendezvous, &mut endpoint, &peers, placement, tuning)?;
+        let rendezvous = Rendezvous::join(&job, timeout)?;
+        let mut endpoint = agreement::open(&rendezvous, &domain, settings)?;
+        let (peers, chooser) = agreement::agree(rendezvous, &mut endpoint, placement, tuning)?;
         log::info!("joined a job of {}", peers.len());
         Ok(Communicator::new(SharedEndpoint::new(endpoint, timeout), peers, job.rank, chooser))
     }
@@ -139,13 +136,4 @@ impl std::fmt::Debug for Builder {
             .field("backends", &backends)
             .finish()
     }
-}
-
-/// Makes every rank a peer of the endpoint. None is connected until it is used.
-fn introduce(rendezvous: &mut Rendezvous, endpoint: &mut Endpoint) -> Result<Vec<PeerId>> {
-    let addresses = rendezvous.allgather(&endpoint.address().to_bytes())?;
-    let add = |(rank, bytes): (usize, &Vec<u8>)| {
-        Ok(endpoint.add_peer(Address::from_bytes(bytes)?, Some(PeerName::Rank(rank))))
-    };
-    addresses.iter().enumerate().map(add).collect()
 }

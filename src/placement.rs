@@ -10,7 +10,7 @@ const WORDS: usize = CpuSet::MAX_CPU / 64;
 pub(crate) struct Placement {
     /// The kernel's boot id, which containers on one machine have in common.
     machine: [u8; 32],
-    /// A hash of `WEFTLINK_HOST_ID`.
+    /// A hash of what the ranks that can share memory have in common.
     host_id: u64,
     cores: [u64; WORDS],
 }
@@ -18,8 +18,9 @@ pub(crate) struct Placement {
 impl Placement {
     /// What cannot be read is left empty: such a rank never counts as crowded.
     pub(crate) fn of_this_process(host_id: Option<&str>) -> Self {
-        let host_id = host_id.unwrap_or_default().to_lowercase();
-        let host_id = weftlink_collectives::hash(host_id.bytes().map(usize::from));
+        let identity = weftlink_transport::host::identity(host_id)
+            .unwrap_or_else(|_| host_id.unwrap_or_default().to_lowercase().into());
+        let host_id = weftlink_collectives::hash(identity.into_iter().map(usize::from));
         let mut placement = Self { host_id, ..Self::zeroed() };
         let boot_id = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         placement.machine.iter_mut().zip(boot_id).for_each(|(byte, read)| *byte = read);

@@ -4,8 +4,8 @@ use weftlink_bootstrap::Secret;
 use weftlink_memory::PinningLimits;
 use weftlink_transport::settings::parse_switch;
 use weftlink_transport::{
-    Backend, CostLine, Device, ErrorKind, MAX_DEVICES, Options, Transport, check_listed_devices,
-    choose_devices,
+    Backend, CostLine, Device, ErrorKind, MAX_DEVICES, Options, Ports, Transport, Usage,
+    check_listed_devices, choose_devices,
 };
 
 use crate::endpoint::{GpuDirect, RailSettings};
@@ -131,6 +131,7 @@ impl Domain {
         let rail_settings = RailSettings::read(&options.settings)?;
         let gpu_direct = GpuDirect::read(&options.settings)?;
         let pinning = PinningLimits::read(&options.settings)?;
+        let ports = Ports::read(&options.settings)?;
         weftlink_tracing::start(options.settings.parse(
             "WEFTLINK_LTTNG",
             "on or off",
@@ -140,7 +141,7 @@ impl Domain {
             (backend, opened.into_iter().map(|(device, it)| (device.name, it)).collect())
         };
         let backends = backends.into_iter().map(by_name).collect();
-        Endpoint::new(backends, self.secret.clone(), rail_settings, pinning, gpu_direct)
+        Endpoint::new(backends, self.secret.clone(), rail_settings, pinning, gpu_direct, ports)
     }
 
     fn open_backends(&self, options: &Options) -> Result<Vec<OpenBackend>> {
@@ -148,10 +149,18 @@ impl Domain {
         let is_wanted = |backend: &&Arc<dyn Backend>| backend.is_wanted_by_default(options);
         // With nothing else to use, a slow start is better than none.
         let take_all = self.chosen_by_name || !self.backends.iter().any(|b| is_wanted(&b));
-        for backend in self.backends.iter().filter(|backend| take_all || is_wanted(backend)) {
+        // Unless told otherwise, a job on one host listens on nothing that another host can reach.
+        let is_confined = options.is_on_one_host
+            && !self.chosen_by_name
+            && self.backends.iter().any(|it| is_wanted(&it) && !it.is_open_to_other_hosts());
+        let (unneeded, wanted): (Vec<_>, Vec<_>) = (self.backends.iter())
+            .filter(|backend| take_all || is_wanted(backend))
+            .partition(|backend| is_confined && backend.is_open_to_other_hosts());
+        for backend in wanted {
             let name = backend.name().to_owned();
-            let opened = backend.devices(options).and_then(|found| {
+            let opened = backend.devices(options).and_then(|mut found| {
                 devices.extend_from_slice(&found);
+                found.retain(|device| !(is_confined && device.usage == Usage::IfListed));
                 open_rails(&**backend, choose_devices(found, &options.settings)?, options)
             });
             match opened {
@@ -169,8 +178,8 @@ impl Domain {
         }
         let check = |devices: &[Device]| check_listed_devices(devices, &options.settings);
         if check(&devices).is_err() {
-            // The list may be meant for a backend that the user has left out.
-            let others = self.others.iter().filter(is_wanted);
+            // The list may be meant for a backend that is left out.
+            let others = self.others.iter().filter(is_wanted).chain(unneeded);
             devices.extend(others.flat_map(|backend| backend.devices(options).unwrap_or_default()));
             check(&devices)?;
         }
@@ -216,6 +225,10 @@ mod tests {
             self.0 != "slow"
         }
 
+        fn is_open_to_other_hosts(&self) -> bool {
+            self.0 == "fabric"
+        }
+
         fn devices(&self, _: &Options) -> weftlink_transport::Result<Vec<Device>> {
             Ok(vec![Device::new("absent0", "")])
         }
@@ -223,6 +236,24 @@ mod tests {
         fn open(&self, _: &Device, _: &Options) -> weftlink_transport::Result<Box<dyn Transport>> {
             Err(weftlink_transport::Error::new(ErrorKind::Unavailable, "absent"))
         }
+    }
+
+    fn first_tried(known: &[Arc<dyn Backend>], names: Option<&str>, options: &Options) -> String {
+        match Domain::new(known, names, Secret::random().unwrap()).unwrap().open(options).err() {
+            Some(Error::BackendUnavailable { name, .. }) => name,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn on_one_host_a_fabric_opens_only_by_name_or_for_lack_of_another() {
+        let known: [Arc<dyn Backend>; 2] = [Arc::new(Absent("fabric")), Arc::new(Absent("quick"))];
+        let mut options = Options::default();
+        assert_eq!(first_tried(&known, None, &options), "fabric");
+        options.is_on_one_host = true;
+        assert_eq!(first_tried(&known, None, &options), "quick");
+        assert_eq!(first_tried(&known, Some("fabric,quick"), &options), "fabric");
+        assert_eq!(first_tried(&known[..1], None, &options), "fabric");
     }
 
     #[test]
@@ -233,11 +264,7 @@ mod tests {
             (&known, Some("slow,quick"), "slow"),
             (&known[..1], None, "slow"),
         ] {
-            let domain = Domain::new(known, names, Secret::random().unwrap()).unwrap();
-            let error = domain.open(&Options::default()).err();
-            assert!(
-                matches!(error, Some(Error::BackendUnavailable { name, .. }) if name == expected)
-            );
+            assert_eq!(first_tried(known, names, &Options::default()), expected);
         }
     }
 }

@@ -1,13 +1,14 @@
 //! Connections between endpoints that know each other only by a ticket.
 
-use std::io::Write;
-use std::net::{Ipv4Addr, TcpStream};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use weftlink_engine::{
     Connection, Connector, Domain, Endpoint, Envelope, Error, Listener, ListenerTicket, Result,
     SharedEndpoint,
 };
+use weftlink_transport::Options;
 
 use crate::fabric::{Fabric, how_many, options};
 use crate::node::{NO_SECRET, Node, PATIENCE, SECRET, eventually, finish};
@@ -171,6 +172,39 @@ fn each_failure_to_connect_names_its_cause_and_the_listener_lives_on() {
     assert!(failure(Duration::from_millis(1)).contains("to accept"));
     drop(listener);
     assert!(failure(PATIENCE).contains("has been closed"));
+}
+
+#[test]
+fn a_connector_that_a_silent_crowd_pushes_out_calls_again() {
+    let nodes = [0, 1].map(|_| Node::new(Fabric::plain()[0], SECRET));
+    let mut listener = listen(&nodes[0].endpoint);
+    let bytes = listener.ticket().to_bytes();
+    let socket = (Ipv4Addr::LOCALHOST, u16::from_le_bytes([bytes[5], bytes[6]]));
+    let mut connector = Connector::new(&nodes[1].endpoint, &listener.ticket(), PATIENCE).unwrap();
+    let mut crowd = Vec::from_iter((0..200).map(|_| TcpStream::connect(socket).unwrap()));
+    crowd[0].set_nonblocking(true).unwrap();
+    // The oldest go first, so by then the connector has been dropped.
+    eventually(|| {
+        assert!(listener.accept().unwrap().is_none());
+        matches!(crowd[0].read(&mut [0; 100]), Ok(0)).then_some(())
+    });
+    eventually(|| {
+        listener.accept().unwrap();
+        connector.poll().unwrap()
+    });
+}
+
+#[test]
+fn a_listener_keeps_to_the_range_of_ports() {
+    let taken = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let mut options = Options::default();
+    options.settings.set("WEFTLINK_PORTS", taken.local_addr().unwrap().port().to_string());
+    let domain = |name| Domain::new(&weftlink::backends(), Some(name), None).unwrap();
+    let endpoint = SharedEndpoint::new(domain("shm").open(&options).unwrap(), Duration::ZERO);
+    let listener = Listener::new(&endpoint, Ipv4Addr::LOCALHOST.into(), PATIENCE);
+    for error in [listener.err(), domain("tcp").open(&options).err()] {
+        assert!(error.as_ref().unwrap().to_string().contains("all of WEFTLINK_PORTS"), "{error:?}");
+    }
 }
 
 #[test]

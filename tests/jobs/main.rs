@@ -29,6 +29,7 @@ mod scopes;
 #[cfg(feature = "verbs")]
 mod soft_roce;
 mod start_up;
+mod strangers;
 mod timeouts;
 #[cfg(feature = "urma")]
 mod urma;

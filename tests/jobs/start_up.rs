@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use weftlink::{Builder, Communicator, Error, Op, StartUpError};
 
-use crate::harness::{Fabric, Job, side_channel};
+use crate::harness::{Fabric, Job, make_progress, side_channel};
 
 fn assert_works(world: &Communicator, rank: usize, size: usize) {
     assert_eq!((world.rank(), world.size()), (rank, size));
@@ -122,5 +122,30 @@ fn ranks_with_no_backend_in_common_are_told() {
         let result = builder.backend(["shm", "tcp"][rank]).init();
         let other = format!("rank {}", 1 - rank);
         assert_fails!(result, Error::PeerLost { .. }, other, "WEFTLINK_BACKEND");
+    });
+}
+
+#[test]
+fn a_long_wait_for_any_rank_does_not_connect_to_every_rank() {
+    const SIZE: usize = 70;
+    Job::new(SIZE, Fabric::Shm).run(|world| {
+        let is_linked = |&peer: &usize| !world.counters(peer).unwrap().rails.is_empty();
+        if world.rank() == 0 {
+            let request = world.start_recv(vec![0u8], weftlink::Any, 1);
+            while (1..SIZE).filter(is_linked).count() < 64 {
+                make_progress(&world);
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            assert!((1..SIZE).filter(is_linked).eq(1..=64));
+            side_channel::announce("counted");
+            request.wait().0.unwrap();
+        }
+        while !side_channel::has_happened("counted") {
+            make_progress(&world);
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        if world.rank() == SIZE - 1 {
+            world.send(&[1u8], 0, 1).unwrap();
+        }
     });
 }

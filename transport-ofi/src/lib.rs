@@ -36,13 +36,21 @@ impl Backend for Ofi {
         Request::names_a_provider(&options.settings) || host::has_fabric_that_needs_libfabric()
     }
 
+    fn is_open_to_other_hosts(&self) -> bool {
+        true
+    }
+
     fn devices(&self, options: &Options) -> Result<Vec<Device>> {
         Request::read(options)?.devices()
     }
 
     fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>> {
         let site = Request::read(options)?.site(device)?;
-        Ok(Box::new(transport::OfiTransport::open(&site, tcp_timeout(&options.settings)?)?))
+        Ok(Box::new(transport::OfiTransport::open(
+            &site,
+            options.ports()?,
+            tcp_timeout(&options.settings)?,
+        )?))
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::event::{Timespec, epoll};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use weftlink_transport::interfaces::TCP_TIMEOUT;
-use weftlink_transport::{Error, ErrorKind, Result};
+use weftlink_transport::{Error, ErrorKind, Ports, Result};
 
 use crate::wire::{RECORD_BYTES, Record, VERSION};
 
@@ -35,12 +35,9 @@ fn new_socket(address: SocketAddr) -> io::Result<Socket> {
 }
 
 impl Switchboard {
-    pub(crate) fn open(ip: IpAddr, patience: Duration) -> Result<Self> {
+    pub(crate) fn open(ip: IpAddr, ports: Ports, patience: Duration) -> Result<Self> {
+        let listener = Socket::from(ports.listen(ip)?);
         let open = || -> io::Result<Self> {
-            let any_port = SocketAddr::new(ip, 0);
-            let listener = new_socket(any_port)?;
-            listener.bind(&any_port.into())?;
-            listener.listen(i32::MAX)?;
             let address = listener.local_addr()?.as_socket().ok_or(IoKind::AddrNotAvailable)?;
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
             epoll::add(

@@ -1,11 +1,9 @@
 //! A transport's address: which processes it can meet, and the name of its socket.
 
-use std::os::unix::fs::MetadataExt;
-
 use bytemuck::{Pod, Zeroable};
 use rustix::net::SocketAddrUnix;
 use sha2::{Digest, Sha256};
-use weftlink_transport::{Error, ErrorKind, Options, Result};
+use weftlink_transport::{Error, ErrorKind, Options, Result, host};
 
 use crate::FORMAT_VERSION;
 
@@ -24,17 +22,9 @@ impl Address {
             let message = format!("cannot tell which host this is: {cause}; mount /proc");
             Error::new(ErrorKind::Unavailable, message)
         };
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").map_err(unavailable)?;
-        // Abstract sockets belong to a network namespace.
-        let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_err(unavailable)?.ino();
         let label = options.settings.text("WEFTLINK_HOST_ID");
         let label = label.map_err(|cause| Error::new(ErrorKind::Invalid, cause))?;
-        let digest = Sha256::new()
-            .chain_update(boot)
-            .chain_update(namespace.to_le_bytes())
-            .chain_update(rustix::process::geteuid().as_raw().to_le_bytes())
-            .chain_update(label.unwrap_or_default().to_lowercase())
-            .finalize();
+        let digest = Sha256::digest(host::identity(label).map_err(unavailable)?);
         let host = std::array::from_fn(|index| digest[index]);
         Ok(Self { version: FORMAT_VERSION, host, socket: random()? })
     }

@@ -101,6 +101,8 @@ pub(crate) struct Link {
     pub(crate) ended: Option<Error>,
 
     pub(crate) socket: OwnedFd,
+    /// The segment's memfd, until the kernel has taken it for the peer.
+    pub(crate) unsent_segment: Option<OwnedFd>,
     pub(crate) process: libc::pid_t,
     /// Whether `process_vm_readv` works on the peer, once that has been tried.
     pub(crate) readable: Option<bool>,
@@ -128,12 +130,23 @@ impl Link {
             ended: None,
             process: socket::peer_process(&socket)?,
             socket,
+            unsent_segment: None,
             readable: None,
             free_grants: (0..GRANTS as u16).rev().collect(),
             files_sent: Vec::new(),
             files_received: HashMap::new(),
             mappings: VecDeque::new(),
         })
+    }
+
+    /// Passes the segment to the peer, unless that has to be tried again later.
+    pub(crate) fn send_segment(&mut self) -> Result<()> {
+        let Some(file) = self.unsent_segment.take() else { return Ok(()) };
+        match socket::say(&self.socket, Packet::Segment, Some(file.as_fd())) {
+            Err(cause) if cause.kind() == ErrorKind::Exhausted => self.unsent_segment = Some(file),
+            sent => return sent,
+        }
+        Ok(())
     }
 
     /// # Safety

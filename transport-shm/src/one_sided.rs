@@ -131,6 +131,11 @@ impl Registry {
         if let Some(file) = self.files.get(&region.terms.file)
             && !link.files_sent.contains(&region.terms.file)
         {
+            link.send_segment()?;
+            if link.unsent_segment.is_some() {
+                let message = "the link's memory has not reached the peer yet; raise `ulimit -n`";
+                return Err(Error::new(ErrorKind::Exhausted, message));
+            }
             socket::say(&link.socket, Packet::File, Some(file.as_fd()))?;
             link.files_sent.push(region.terms.file);
         }

@@ -97,6 +97,11 @@ pub(crate) fn say(socket: &OwnedFd, packet: Packet, file: Option<BorrowedFd<'_>>
     match rustix::net::sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL) {
         Ok(_) => Ok(()),
         Err(Errno::PIPE | Errno::CONNRESET) => Err(closed()),
+        // All of a user's processes together may have only `ulimit -n` descriptors on their way.
+        Err(Errno::TOOMANYREFS) => Err(Error::new(
+            ErrorKind::Exhausted,
+            "too many descriptors are on their way between this user's processes; raise `ulimit -n`",
+        )),
         Err(cause) => Err(Error::system("write to a Unix socket", cause)),
     }
 }

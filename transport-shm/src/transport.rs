@@ -3,21 +3,22 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, fence};
+use std::time::Instant;
 
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use slab::Slab;
 use weftlink_transport::{
-    Access, Atomic, Attributes, Capabilities, CostLine, Error, ErrorKind, Event, HEADER_BYTES,
-    Header, Key, LinkId, Local, Memory, MemoryKind, Options, Post, RegionId, Remote, RemoteId,
-    Result, SendOptions, Token, Transport,
+    ACCEPTS_AT_ONCE, Access, Atomic, Attributes, Capabilities, CostLine, Error, ErrorKind, Event,
+    HEADER_BYTES, Header, Key, LinkId, Local, Memory, MemoryKind, Options, Post, RegionId, Remote,
+    RemoteId, Result, SendOptions, Token, Transport, max_strangers,
 };
 
 use crate::address::Address;
 use crate::link::{Link, Segment};
 use crate::one_sided::{self, Registry};
 use crate::ring::{Arrival, MAX_PAYLOAD, RecordKind};
-use crate::socket::{self, Heard, Packet};
+use crate::socket::{self, Heard};
 use crate::wake;
 
 /// An end that takes this many records without sleeping is busy enough to spare its peer fences.
@@ -44,10 +45,12 @@ pub(crate) struct ShmTransport {
     attributes: Attributes,
     address: Address,
     listener: OwnedFd,
-    /// Accepting failed for lack of descriptors, and is tried again at each maintenance.
+    /// Callers are left, for lack of descriptors or for their number, until the next maintenance.
     accept_again: bool,
-    /// Accepted sockets whose memfd has not come yet.
-    newcomers: Slab<OwnedFd>,
+    /// Accepted sockets whose memfd has not come yet, and when they came.
+    newcomers: Slab<(OwnedFd, Instant)>,
+    /// The links that may have yet to pass their memfd, oldest first.
+    unsent: VecDeque<usize>,
     epoll: OwnedFd,
     registry: Registry,
 }
@@ -79,6 +82,7 @@ impl ShmTransport {
             listener,
             accept_again: false,
             newcomers: Slab::new(),
+            unsent: VecDeque::new(),
             epoll,
             registry: Registry::new()?,
         })
@@ -102,31 +106,64 @@ impl ShmTransport {
     }
 
     fn accept(&mut self) {
-        self.accept_again = loop {
-            match socket::accept(&self.listener) {
-                Ok(socket) => {
-                    let name = NEWCOMER | self.newcomers.vacant_key() as u64;
-                    if socket::peer_process(&socket).and_then(|_| self.watch(&socket, name)).is_ok()
-                    {
-                        let newcomer = self.newcomers.insert(socket);
-                        self.greet(newcomer);
-                    }
-                }
-                Err(Errno::AGAIN) => break false,
-                Err(_) => break true,
+        for _ in 0..ACCEPTS_AT_ONCE {
+            let socket = match socket::accept(&self.listener) {
+                Ok(socket) => socket,
+                Err(errno) => return self.accept_again = errno != Errno::AGAIN,
+            };
+            let name = NEWCOMER | self.newcomers.vacant_key() as u64;
+            if socket::peer_process(&socket).and_then(|_| self.watch(&socket, name)).is_ok() {
+                let newcomer = self.newcomers.insert((socket, Instant::now()));
+                self.greet(newcomer);
             }
-        };
+            if !self.newcomers.is_empty()
+                && self.newcomers.len() > max_strangers()
+                && let Some((oldest, _)) = self.newcomers.iter().min_by_key(|(_, (_, since))| since)
+            {
+                self.dismiss(oldest);
+            }
+        }
+        // The listener is edge-triggered, so this has it report those that are left.
+        let interest = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        let _ = epoll::modify(
+            &self.epoll,
+            &self.listener,
+            epoll::EventData::new_u64(LISTENER),
+            interest,
+        );
+    }
+
+    fn dismiss(&mut self, newcomer: usize) -> OwnedFd {
+        let (socket, _) = self.newcomers.remove(newcomer);
+        self.unwatch(&socket);
+        socket
+    }
+
+    fn send_segments(&mut self) {
+        while let Some(&index) = self.unsent.front() {
+            if let Some(link) = self.links.get_mut(index) {
+                if link.send_segment().is_err() {
+                    // Then the link's end is reported, as for any peer that has gone.
+                    let _ = rustix::net::shutdown(&link.socket, rustix::net::Shutdown::Both);
+                }
+                if link.unsent_segment.is_some() {
+                    return;
+                }
+            }
+            self.unsent.pop_front();
+        }
     }
 
     /// Turns a newcomer into a link once its memfd is there. On any failure it is dropped, and the
     /// end that connected reports that.
     fn greet(&mut self, newcomer: usize) {
-        let Some(heard) = self.newcomers.get(newcomer).map(socket::hear) else { return };
+        let Some(heard) = self.newcomers.get(newcomer).map(|(it, _)| socket::hear(it)) else {
+            return;
+        };
         if matches!(heard, Heard::Nothing) {
             return;
         }
-        let socket = self.newcomers.remove(newcomer);
-        self.unwatch(&socket);
+        let socket = self.dismiss(newcomer);
         if let Heard::Segment(file) = heard
             && let Ok(segment) = Segment::map(file.as_fd())
             && let Ok(index) = Link::new(socket, segment, true).and_then(|link| self.add(link))
@@ -219,14 +256,19 @@ unsafe impl Transport for ShmTransport {
     fn connect(&mut self, address: &[u8]) -> Result<LinkId> {
         let socket = socket::connect(&Address::parse(address)?)?;
         let (segment, file) = Segment::create()?;
-        let link = Link::new(socket, segment, false)?;
-        socket::say(&link.socket, Packet::Segment, Some(file.as_fd()))?;
-        Ok(LinkId(self.add(link)? as u32))
+        let mut link = Link::new(socket, segment, false)?;
+        link.unsent_segment = Some(file);
+        link.send_segment()?;
+        let is_unsent = link.unsent_segment.is_some();
+        let index = self.add(link)?;
+        self.unsent.extend(is_unsent.then_some(index));
+        Ok(LinkId(index as u32))
     }
 
-    fn is_drained(&mut self, _: LinkId) -> bool {
+    fn is_drained(&mut self, link: LinkId) -> bool {
+        self.send_segments();
         // The peer keeps the ring mapped, or finds it waiting in its socket.
-        true
+        live(&mut self.links, Some(link)).map_or(true, |link| link.unsent_segment.is_none())
     }
 
     fn disconnect(&mut self, id: LinkId) {
@@ -292,6 +334,7 @@ unsafe impl Transport for ShmTransport {
         if self.accept_again {
             self.accept();
         }
+        self.send_segments();
         for (_, link) in self.links.iter_mut().filter(|(_, link)| link.taken_awake >= BUSY_RECORDS)
         {
             link.taken_awake = 0;

@@ -20,7 +20,7 @@ use weftlink_transport::interfaces::Interface;
 use weftlink_transport::{Backend, Device, Options, Result, Transport};
 
 /// The TCP backend. A transport listens on [`Options::local_ip`], or on an interface that
-/// `WEFTLINK_DEVICES` lists, at a port that the kernel chooses.
+/// `WEFTLINK_DEVICES` lists, at a port that `WEFTLINK_PORTS` allows.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tcp;
 
@@ -40,6 +40,7 @@ impl Backend for Tcp {
         let silence = silence::Silence::new(&options.settings)?;
         Ok(Box::new(transport::TcpTransport::open(
             interface.ip(local_ip),
+            options.ports()?,
             interface.megabits(),
             silence,
         )?))

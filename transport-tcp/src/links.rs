@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use slab::Slab;
 use socket2::Socket;
-use weftlink_transport::{Error, ErrorKind, Event, LinkId, Result};
+use weftlink_transport::{ACCEPTS_AT_ONCE, Error, ErrorKind, Event, LinkId, Result};
 
 use crate::link::{Arrival, Events, Link};
 use crate::readiness::{self, Interest, MAX_SCANNED, Ready, Watcher};
@@ -54,6 +54,8 @@ pub(crate) struct Links {
     turns: VecDeque<Turn>,
     /// The links that may be holding messages back.
     holding: Vec<LinkId>,
+    /// Whether callers wait for the next maintenance, which the listener will not say again.
+    has_callers: bool,
     accept_failed: bool,
     /// Whether a busy post has got room since the last attempt to sleep.
     new_room: bool,
@@ -77,6 +79,7 @@ impl Links {
             events: Events::new(),
             turns: VecDeque::new(),
             holding: Vec::new(),
+            has_callers: false,
             accept_failed: false,
             new_room: false,
             armed: false,
@@ -187,12 +190,12 @@ impl Links {
     }
 
     pub(crate) fn maintain(&mut self) -> bool {
-        let (mut found, mut has_caller) = (false, self.accept_failed);
+        let mut found = false;
         for ready in self.watcher.ready() {
             found = true;
-            has_caller |= matches!(ready, Ready::Listener);
+            self.has_callers |= matches!(ready, Ready::Listener);
         }
-        if has_caller {
+        if self.has_callers || self.accept_failed {
             self.accept();
         }
         if self.silence.is_check_due() {
@@ -222,7 +225,8 @@ impl Links {
         if !was_watching {
             self.update_watches();
         }
-        if std::mem::take(&mut self.new_room) || !self.events.is_empty() || !self.turns.is_empty() {
+        let has_work = self.has_callers || !self.events.is_empty() || !self.turns.is_empty();
+        if std::mem::take(&mut self.new_room) || has_work {
             return false;
         }
         if self.accept_failed {
@@ -257,17 +261,12 @@ impl Links {
         } else if self.open.len() <= MAX_SCANNED {
             self.turns.extend(scan(&self.open, &self.slots).map(turn));
         } else {
-            let mut has_caller = false;
             for ready in self.watcher.ready() {
                 match ready {
                     Ready::Link(id) => self.turns.push_back(turn(id)),
-                    Ready::Listener => has_caller = true,
+                    Ready::Listener => self.has_callers = true,
                     Ready::Alarm => {}
                 }
-            }
-            // Maintenance would not hear of this caller again.
-            if has_caller {
-                self.accept();
             }
         }
     }
@@ -303,13 +302,15 @@ impl Links {
     }
 
     fn accept(&mut self) {
-        self.accept_failed = loop {
-            match socket::accept(&self.listener) {
-                Ok((socket, peer)) => drop(self.add(socket, peer, Role::Listener, self.instance)),
-                Err(Errno::CONNABORTED) => {}
-                Err(errno) => break errno != Errno::AGAIN,
+        let refusal = (0..ACCEPTS_AT_ONCE).find_map(|_| match socket::accept(&self.listener) {
+            Ok((socket, peer)) => {
+                self.add(socket, peer, Role::Listener, self.instance);
+                None
             }
-        };
+            Err(errno) => Some(errno).filter(|&errno| errno != Errno::CONNABORTED),
+        });
+        self.has_callers = refusal.is_none();
+        self.accept_failed = refusal.is_some_and(|errno| errno != Errno::AGAIN);
         if self.accept_failed && self.armed {
             self.wake();
         }

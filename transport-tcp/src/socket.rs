@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 use socket2::{Domain, Socket, Type};
-use weftlink_transport::{Error, ErrorKind, Result};
+use weftlink_transport::{Error, ErrorKind, Ports, Result};
 
 /// Bytes that only the kernel touches. They are no slice, since their owner may be using them.
 #[derive(Clone, Copy)]
@@ -32,41 +32,33 @@ impl Span {
     }
 }
 
-fn open(address: SocketAddr) -> Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
-        .and_then(|socket| socket.set_tcp_nodelay(true).map(|()| socket))
-        .map_err(|cause| {
-            Error::system(format_args!("open a socket for {}", address.ip()), cause)
-        })?;
-    if address.ip().is_loopback() {
+fn tune(socket: &Socket, ip: IpAddr) -> io::Result<()> {
+    if ip.is_loopback() {
         // BBR paces even loopback, where it makes 1 MiB take half as long again. Pacing outlives
         // a later change, so this precedes the handshake. A refusal costs only that speed.
         let _ = socket.set_tcp_congestion(b"reno");
     }
-    Ok(socket)
+    socket.set_tcp_nodelay(true)
 }
 
 /// The sockets that it accepts inherit its options.
-pub(crate) fn listen(ip: IpAddr) -> Result<(Socket, SocketAddr)> {
-    const REMEDY: &str = "choose an address of this host that `weftlink info` lists";
+pub(crate) fn listen(ip: IpAddr, ports: Ports) -> Result<(Socket, SocketAddr)> {
     if ip.is_unspecified() || ip.is_multicast() {
-        let cause = format_args!("peers cannot connect to {ip}; {REMEDY}");
+        let remedy = "choose an address of this host that `weftlink info` lists";
+        let cause = format_args!("peers cannot connect to {ip}; {remedy}");
         return Err(Error::new(ErrorKind::Invalid, cause));
     }
-    let any_port = SocketAddr::new(ip, 0);
-    let socket = open(any_port)?;
-    socket.bind(&any_port.into()).map_err(|cause| {
-        Error::new(ErrorKind::Unavailable, format_args!("cannot listen on {ip}: {cause}; {REMEDY}"))
-    })?;
-    // The kernel lowers the backlog to its own limit.
-    let bound = socket.listen(i32::MAX).and_then(|()| socket.local_addr());
-    let bound = bound.and_then(|bound| bound.as_socket().ok_or(Errno::AFNOSUPPORT.into()));
+    let listener = ports.listen(ip)?;
+    let (bound, socket) = (listener.local_addr(), Socket::from(listener));
+    let bound = tune(&socket, ip).and(bound);
     Ok((socket, bound.map_err(|cause| Error::system(format_args!("listen on {ip}"), cause))?))
 }
 
 /// Starts a connection. Until it is made, the socket takes no bytes.
 pub(crate) fn dial(peer: SocketAddr) -> Result<Socket> {
-    let socket = open(peer)?;
+    let socket = Socket::new(Domain::for_address(peer), Type::STREAM.nonblocking(), None)
+        .and_then(|socket| tune(&socket, peer.ip()).map(|()| socket))
+        .map_err(|cause| Error::system(format_args!("open a socket for {}", peer.ip()), cause))?;
     match rustix::net::connect(&socket, &peer) {
         Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
         Err(cause) => Err(unreachable(peer, cause)),
@@ -74,7 +66,8 @@ pub(crate) fn dial(peer: SocketAddr) -> Result<Socket> {
 }
 
 pub(crate) fn unreachable(peer: SocketAddr, cause: Errno) -> Error {
-    let remedy = "check that the peer is running, and that no firewall is in the way";
+    let remedy =
+        "check that the peer is running, and that no firewall is in the way (see WEFTLINK_PORTS)";
     Error::new(ErrorKind::Unreachable, format_args!("cannot connect to {peer}: {cause}; {remedy}"))
 }
 

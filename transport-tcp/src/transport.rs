@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use weftlink_transport::{
     Access, Attributes, Capabilities, CostLine, Error, ErrorKind, Event, Header, Key, LinkId,
-    Local, Memory, MemoryKind, Post, RegionId, Remote, RemoteId, Result, SendOptions, Token,
+    Local, Memory, MemoryKind, Ports, Post, RegionId, Remote, RemoteId, Result, SendOptions, Token,
     Transport,
 };
 
@@ -30,7 +30,12 @@ pub(crate) struct TcpTransport {
 }
 
 impl TcpTransport {
-    pub(crate) fn open(ip: IpAddr, megabits: Option<u32>, silence: Silence) -> Result<Self> {
+    pub(crate) fn open(
+        ip: IpAddr,
+        ports: Ports,
+        megabits: Option<u32>,
+        silence: Silence,
+    ) -> Result<Self> {
         let wire_bytes_per_ns = megabits.map_or(f64::MAX, |speed| f64::from(speed) / 8000.0);
         // Both lines are slowed alike, for a write saves the same copy on any wire.
         let slowed = |cost: CostLine| CostLine {
@@ -38,7 +43,7 @@ impl TcpTransport {
                 * (wire_bytes_per_ns / WRITE_COST.bytes_per_ns).min(1.0),
             ..cost
         };
-        let (listener, bound) = socket::listen(ip)?;
+        let (listener, bound) = socket::listen(ip, ports)?;
         let address = Address::new(bound)?;
         let mut attributes = Attributes::new(MAX_PAYLOAD, slowed(MESSAGE_COST));
         attributes.capabilities =

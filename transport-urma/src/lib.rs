@@ -34,6 +34,10 @@ impl Backend for Urma {
         "urma"
     }
 
+    fn is_open_to_other_hosts(&self) -> bool {
+        true
+    }
+
     fn devices(&self, options: &Options) -> Result<Vec<Device>> {
         let config = Config::read(&options.settings)?;
         let library = Library::load(&config.library)?;
@@ -57,7 +61,7 @@ impl Backend for Urma {
     fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>> {
         let config = Config::read(&options.settings)?;
         let library = Library::load(&config.library)?;
-        let links = Links::open(library, &device.name, config, options.local_ip)?;
+        let links = Links::open(library, &device.name, config, options.local_ip, options.ports()?)?;
         Ok(Box::new(UrmaTransport::new(links)))
     }
 }

@@ -37,6 +37,10 @@ impl Backend for Verbs {
         "verbs"
     }
 
+    fn is_open_to_other_hosts(&self) -> bool {
+        true
+    }
+
     fn devices(&self, options: &Options) -> Result<Vec<Device>> {
         let (mut ports, _) = ports(options)?;
         ports.sort_by_cached_key(|port| {

@@ -14,9 +14,10 @@ use nix::unistd::{Pid, getpgid, getpgrp, getpid, getppid};
 use socket2::{Domain, Socket, Type};
 use weftlink_bootstrap::Secret;
 use weftlink_transport::settings::Settings;
+use weftlink_transport::{Ports, listen_at};
 
 use super::signals::Relay;
-use super::{Error, Launch, binding, failed_to, processes};
+use super::{Error, Launch, binding, processes};
 
 /// The ranks that have not been reaped.
 pub(super) struct Ranks {
@@ -27,7 +28,7 @@ pub(super) struct Ranks {
 impl Ranks {
     pub(super) fn start(job: &Launch, signal_mask: SigSet) -> Result<Self, Error> {
         let secret = secret_text()?;
-        let (root_port, root) = reserve_port().map_err(failed_to("reserve a port on loopback"))?;
+        let (root_port, root) = reserve_port()?;
         let cpu_sets = job.bind.then(|| binding::cpu_sets(job.ranks)).flatten();
         let mut running = BTreeMap::new();
         for rank in 0..job.ranks {
@@ -101,11 +102,23 @@ fn secret_text() -> Result<String, weftlink_bootstrap::Error> {
 
 /// While the socket is open the kernel gives its port to nobody who asks for a free one. It does
 /// not listen, so rank 0, which also allows reuse, can.
-pub(crate) fn reserve_port() -> io::Result<(Socket, SocketAddr)> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
-    // Only now, or two launchers could be given the same port.
-    socket.set_reuse_address(true)?;
-    let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
-    Ok((socket, address))
+pub(crate) fn reserve_port() -> Result<(Socket, SocketAddr), weftlink_bootstrap::Error> {
+    let ports = Ports::read(&Settings::from_env())?;
+    let reserve = |address: SocketAddr| {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        socket.bind(&address.into())?;
+        // Only now, or two launchers could be given the same port.
+        socket.set_reuse_address(true)?;
+        let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
+        Ok((socket, address))
+    };
+    // In a narrow range the last job's closed connections may hold every port, and allow only reuse.
+    let borrow = |address| {
+        drop(listen_at(address)?);
+        Ok((Socket::new(Domain::IPV4, Type::STREAM, None)?, address))
+    };
+    let ip = Ipv4Addr::LOCALHOST.into();
+    Ok(ports
+        .find(ip, reserve)
+        .or_else(|cause| ports.range().map_or(Err(cause), |_| ports.find(ip, borrow)))?)
 }

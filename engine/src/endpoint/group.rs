@@ -1,7 +1,8 @@
 //! The peers that an any-source receive depends on.
 //!
 //! Such a receive fails when a member of its context crashes, or when all the others have left. A
-//! death is seen only over a link, so one that has waited for a while connects to every member.
+//! death is seen only over a link, so one that has waited for a while connects to the members: to
+//! all in a small group, and to those that follow it in a large one.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,6 +12,9 @@ use slotmap::SecondaryMap;
 use super::peer::State;
 use super::{Core, Endpoint, PeerId};
 use crate::{Error, Result};
+
+/// Keeps a rank's links from growing with the size of its job.
+const MAX_WATCHED: usize = 64;
 
 /// Numbered peers, one of which may be the endpoint itself.
 pub(crate) struct Members {
@@ -70,10 +74,19 @@ impl Endpoint {
         self.core.groups.by_context.remove(&context);
     }
 
-    /// Connects to every member, and fails if none is left that could send.
+    /// Connects to the members that it watches, and fails if none is left that could send.
     pub(crate) fn watch_group(&mut self, context: u32) -> Result<()> {
         let Some(members) = self.core.groups.members(context).cloned() else { return Ok(()) };
-        members.peers.iter().for_each(|&peer| self.connect(peer));
+        let own = self.core.peer_ids.get(&self.address.id()).and_then(|&it| members.ranks.get(it));
+        let (before, after) = members.peers.split_at(own.copied().unwrap_or(0));
+        let mut watched = 0;
+        for &peer in after.iter().chain(before) {
+            self.connect(peer);
+            watched += usize::from(self.check_peer(peer).is_ok());
+            if watched > MAX_WATCHED {
+                break;
+            }
+        }
         let peers = members.peers.iter().filter_map(|&peer| self.core.peers.get(peer));
         let mut others = peers.filter(|peer| peer.id != self.address.id());
         if others.clone().any(|peer| peer.state != State::Gone) {

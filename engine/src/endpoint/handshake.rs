@@ -2,11 +2,14 @@
 //!
 //! Each end proves that it knows the acceptor's secret, by a MAC over both ids and both nonces:
 //! `HELLO`, `CHALLENGE`, `PROOF`. Nothing else is sent before the link has been selected.
+//!
+//! The `HELLO` is signed too. That proves nothing fresh, but a stranger then gets no MAC to guess
+//! the secret from, and can be told from a peer that is slow to answer: see `strangers`.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
-use std::time::{Duration, Instant};
 
+use weftlink_bootstrap::Secret;
 use weftlink_transport::{LinkId, Post, SendOptions};
 
 use super::lane::LinkUser;
@@ -15,14 +18,10 @@ use super::rails::MAX_RAILS;
 use super::{Endpoint, Fault, PeerId};
 use crate::wire::{self, EndpointId, Header, Hello, Nonce, Place, kind};
 
-/// A connector answers only when it polls, and may compute for a long time first. So a link that
-/// has proved nothing is dropped only when it is this old and many others wait too.
-const STRANGER_PATIENCE: Duration = Duration::from_secs(30);
-const MAX_PATIENT_STRANGERS: usize = 256;
-
 pub(super) struct Handshake {
     /// The peer that this endpoint is connecting to, or `None` if it accepted the link.
-    connecting_to: Option<PeerId>,
+    pub(super) connecting_to: Option<PeerId>,
+    /// On an accepted link, only one that was rightly signed.
     pub(super) hello: Option<Hello>,
     acceptor_nonce: Nonce,
     pub(super) proved: bool,
@@ -33,7 +32,10 @@ pub(super) struct Handshake {
     pub(super) next_sequence: u32,
     /// How often its peer has answered on other rails meanwhile.
     age: u32,
-    started: Instant,
+    /// How often strangers have been looked for meanwhile.
+    pub(super) watches: u32,
+    /// Whether the other end may have taken this one for a stranger.
+    pub(super) was_dropped: bool,
 }
 
 impl Handshake {
@@ -48,7 +50,8 @@ impl Handshake {
             age: 0,
             outbox: VecDeque::new(),
             next_sequence: 0,
-            started: Instant::now(),
+            watches: 0,
+            was_dropped: false,
         })
     }
 
@@ -64,6 +67,7 @@ impl Handshake {
     }
 }
 
+const GREETER: &[u8] = b"weftlink link 1 hello";
 const ACCEPTOR: &str = "weftlink link 1 acceptor";
 const CONNECTOR: &str = "weftlink link 1 connector";
 
@@ -73,6 +77,11 @@ impl Endpoint {
             LinkUser::Handshake(handshake) => Some(handshake),
             _ => None,
         }
+    }
+
+    /// The acceptor's secret, on a link that this end has dialled, or on one that it has not.
+    fn secret_for(&self, dialled: Option<PeerId>) -> &Secret {
+        dialled.and_then(|peer| self.core.connections.secrets.get(&peer)).unwrap_or(&self.secret)
     }
 
     fn start_handshake(&mut self, lane: usize, link: LinkId, handshake: Box<Handshake>) {
@@ -87,7 +96,8 @@ impl Endpoint {
         let (connector, acceptor) = (self.address.id(), self.core.peers[peer].id);
         let hello = Hello { connector, acceptor, nonce: nonce.clone().unwrap_or_default(), place };
         handshake.hello = Some(hello);
-        handshake.outbox.push_back((kind::HELLO, bytemuck::bytes_of(&hello).to_vec()));
+        let mac = self.secret_for(Some(peer)).sign(&[GREETER, bytemuck::bytes_of(&hello)]);
+        handshake.outbox.push_back((kind::HELLO, [bytemuck::bytes_of(&hello), &mac].concat()));
         self.start_handshake(lane, link, handshake);
         match nonce {
             Ok(_) => drop(self.send_greetings()),
@@ -108,19 +118,31 @@ impl Endpoint {
         const UNEXPECTED: Fault = Fault::Protocol("its handshake is malformed");
         const WRONG_SECRET: Fault = Fault::Protocol("its WEFTLINK_SECRET is not ours");
         let dialled = self.handshake(lane, link).ok_or(UNEXPECTED)?.connecting_to;
-        let theirs = dialled.and_then(|peer| self.core.connections.secrets.get(&peer));
-        let (our_id, secret) = (self.address.id(), theirs.unwrap_or(&self.secret).clone());
+        let (our_id, secret) = (self.address.id(), self.secret_for(dialled).clone());
         let handshake = self.handshake(lane, link).ok_or(UNEXPECTED)?;
         let we_connected = handshake.connecting_to.is_some();
         handshake.their_speed = f64::from_bits(header.stamp);
         match (header.kind, handshake.hello, handshake.proved) {
-            (kind::HELLO, None, _) if header.context == wire::VERSION.into() => {
-                let (hello, _) = wire::split::<Hello>(payload).ok_or(UNEXPECTED)?;
+            (kind::HELLO, None, _)
+                if header.context == wire::VERSION.into() && header.sequence == 0 =>
+            {
+                let (hello, mac) = wire::split::<Hello>(payload).ok_or(UNEXPECTED)?;
                 let is_placed =
                     hello.place.rail() < hello.place.rails() && hello.place.rails() <= MAX_RAILS;
                 if hello.acceptor != our_id || hello.connector == our_id || !is_placed {
                     return Err(UNEXPECTED);
                 }
+                if !secret.verify(&[GREETER, bytemuck::bytes_of(&hello)], mac) {
+                    // A challenge that nobody has signed tells it that its secret is wrong.
+                    handshake.outbox.push_back((kind::CHALLENGE, vec![0; size_of::<Nonce>()]));
+                    return Ok(());
+                }
+                let is_original =
+                    |it: &Handshake| it.hello.is_some_and(|it| it.nonce == hello.nonce);
+                if !self.handshakes_with(hello.connector, is_original).is_empty() {
+                    return Err(Fault::Protocol("its handshake is a replay"));
+                }
+                let handshake = self.handshake(lane, link).ok_or(UNEXPECTED)?;
                 handshake.hello = Some(hello);
                 handshake.acceptor_nonce =
                     weftlink_bootstrap::random_bytes().or(Err(UNEXPECTED))?;
@@ -273,22 +295,8 @@ impl Endpoint {
                 self.core.note_failed_dial(peer, (hello.place.rail(), lane), &cause);
             }
             self.lose_if_no_rail_is_left(peer);
-        } else if !self.may_yet_connect(other_end) {
+        } else if !(self.may_yet_connect(other_end) || handshake.was_dropped && self.redial(peer)) {
             self.lose_peer(peer, self.core.peers[peer].lost(cause), false);
-        }
-    }
-
-    pub(super) fn drop_strangers(&mut self, now: Instant) {
-        if self.greetings.len() <= MAX_PATIENT_STRANGERS {
-            return;
-        }
-        for (lane, link) in self.greetings.clone() {
-            if self.handshake(lane, link).is_some_and(|handshake| {
-                let is_stranger = handshake.connecting_to.is_none() && !handshake.proved;
-                is_stranger && now - handshake.started > STRANGER_PATIENCE
-            }) {
-                self.end_handshake(lane, link, "it did not finish its handshake");
-            }
         }
     }
 }

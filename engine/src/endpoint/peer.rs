@@ -74,6 +74,8 @@ pub(super) struct Peer {
     pub(super) address: Option<Address>,
     /// Why it is gone, or, while it is not, why the pump must drop it.
     pub(super) error: Option<Error>,
+    /// How often it has dropped a link before answering on it.
+    pub(super) redials: u8,
     pub(super) has_left: bool,
     pub(super) told_goodbye: bool,
     /// The sequence number, kind and request of the last packet whose start was traced.
@@ -104,6 +106,7 @@ impl Peer {
             id,
             address: None,
             error: None,
+            redials: 0,
             has_left: false,
             told_goodbye: false,
             last_traced: None,

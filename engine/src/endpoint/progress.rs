@@ -89,6 +89,7 @@ impl Endpoint {
         }
         self.last_maintained = now;
         weftlink_tracing::refresh();
+        self.limit_strangers();
         let mut found = false;
         for lane in &mut self.lanes {
             lane.pins.maintain(&mut *lane.transport);
@@ -108,7 +109,7 @@ impl Endpoint {
             self.last_watched = now;
             self.watch_groups();
             self.core.ops.registrations.maintain(&mut self.lanes);
-            self.drop_strangers(now);
+            self.watch_strangers();
             weftlink_tracing::look_for_daemon();
         }
         self.watch_rails(now);
@@ -199,6 +200,7 @@ impl Endpoint {
             Some(Event::Accepted { link }) => self.await_hello(index, link),
             Some(Event::Closed { link, cause }) => match links[link.0 as usize].user {
                 LinkUser::Rail(peer, rail) => self.fail_rail(peer, rail.into(), &cause),
+                LinkUser::Handshake(_) => self.on_greeting_closed(index, link, &cause),
                 _ => self.end_link(index, link, &cause, false),
             },
             Some(_) => {}
@@ -221,7 +223,7 @@ impl Endpoint {
                 _ => self.on_greeting((lane, id), &header, &payload),
             };
         }
-        match result {
+        match result.and_then(|()| self.check_stranger(lane, id)) {
             Ok(()) => {}
             Err(Fault::Left) => self.end_link(lane, id, &"it has finished", true),
             Err(Fault::Protocol(cause)) => self.end_link(lane, id, &cause, false),

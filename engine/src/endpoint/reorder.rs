@@ -30,6 +30,10 @@ impl Reorder {
         self.early_bytes == 0
     }
 
+    pub(super) fn early_bytes(&self) -> usize {
+        self.early_bytes
+    }
+
     /// The sequence number of the next message to deliver.
     pub(super) fn next(&self) -> u32 {
         self.next

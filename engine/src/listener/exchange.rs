@@ -77,7 +77,9 @@ impl Line {
             }
             let mut chunk = [0; 1024];
             match self.socket.read(&mut chunk[..missing.min(1024)]) {
-                Ok(0) => return Err(io::Error::other("it closed the socket")),
+                Ok(0) => {
+                    return Err(io::Error::new(ErrorKind::UnexpectedEof, "it closed the socket"));
+                }
                 Ok(count) => self.arrived.extend(&chunk[..count]),
                 Err(cause) if is_passing(&cause) => return Ok(None),
                 Err(cause) => return Err(cause),
@@ -91,6 +93,14 @@ const NO_SIGNAL: i32 = rustix::net::SendFlags::NOSIGNAL.bits() as i32;
 
 pub(super) fn is_passing(cause: &io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}
+
+/// Whether the other end took the connection, and then closed it.
+pub(super) fn was_dropped(cause: &io::Error) -> bool {
+    matches!(
+        cause.kind(),
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+    )
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -10,21 +10,23 @@ mod ticket;
 
 use std::collections::VecDeque;
 use std::fmt::Display;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
-use socket2::Socket;
 use weftlink_bootstrap::random_bytes;
 
-use self::exchange::{Line, Seal, Speaker, is_passing};
+use self::exchange::{Line, Seal, Speaker, is_passing, was_dropped};
 pub use self::ticket::ListenerTicket;
 use crate::wire::Nonce;
 use crate::{Connection, Endpoint, Error, Result, SharedEndpoint};
 
 /// The most sockets that have proved nothing yet. Beyond it, the oldest makes room once it has had
-/// its time, and until then the others wait in the kernel's queue.
+/// the shorter time, and until then the others wait in the kernel's queue.
 const MAX_STRANGERS: usize = 64;
+const CROWDED_PATIENCE: Duration = Duration::from_millis(100);
 const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
+/// A connector that is polled too seldom is taken for a stranger, and calls again.
+const MAX_REDIALS: u32 = 16;
 
 /// Accepts any number of connections from those that have its [`ticket`](Self::ticket).
 ///
@@ -32,7 +34,7 @@ const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
 /// leaves those that it has given.
 pub struct Listener {
     endpoint: SharedEndpoint,
-    socket: Socket,
+    socket: TcpListener,
     ticket: ListenerTicket,
     seal: Seal,
     timeout: Duration,
@@ -59,6 +61,7 @@ pub struct Connector {
     seal: Seal,
     timeout: Duration,
     step: Step,
+    redials: u32,
 }
 
 enum Step {
@@ -100,23 +103,16 @@ impl Linking {
 }
 
 impl Listener {
-    /// Listens at `ip`, on a port that the kernel chooses. `timeout` bounds the making of each
+    /// Listens at `ip`, on a port that `WEFTLINK_PORTS` allows. `timeout` bounds the making of each
     /// connection, and not the wait for one.
     ///
     /// # Errors
     /// [`Error::System`].
     pub fn new(endpoint: &SharedEndpoint, ip: IpAddr, timeout: Duration) -> Result<Self> {
-        let listen = || {
-            let any_port = SocketAddr::new(ip.to_canonical(), 0);
-            let family = socket2::Domain::for_address(any_port);
-            let socket = Socket::new(family, socket2::Type::STREAM, None)?;
-            socket.set_nonblocking(true)?;
-            socket.bind(&any_port.into())?;
-            socket.listen(i32::MAX)?;
-            let bound = socket.local_addr()?.as_socket().unwrap_or(any_port);
-            Ok((socket, bound))
-        };
-        let (socket, bound) = listen().map_err(|cause| system(format!("listen at {ip}"), cause))?;
+        let ports = endpoint.lock().ports;
+        let socket = ports.listen(ip.to_canonical())?;
+        let bound =
+            socket.local_addr().map_err(|cause| system(format!("listen at {ip}"), cause))?;
         let ticket = ListenerTicket { socket: bound, key: random_bytes()? };
         let seal = Seal::new(&ticket.key, endpoint.lock().shared_secret());
         let (endpoint, strangers, callers) = (endpoint.clone(), VecDeque::new(), VecDeque::new());
@@ -161,7 +157,7 @@ impl Listener {
     fn admit_strangers(&mut self) -> Result<()> {
         for _ in 0..MAX_STRANGERS {
             let is_full = self.strangers.len() == MAX_STRANGERS;
-            if is_full && self.strangers[0].since.elapsed() < STRANGER_PATIENCE {
+            if is_full && self.strangers[0].since.elapsed() < CROWDED_PATIENCE {
                 break;
             }
             let (socket, from) = match self.socket.accept() {
@@ -173,9 +169,7 @@ impl Listener {
             if is_full {
                 self.strangers.pop_front();
             }
-            let Some(Ok(mut line)) = from.as_socket().map(|from| Line::new(socket, from)) else {
-                continue;
-            };
+            let Ok(mut line) = Line::new(socket.into(), from) else { continue };
             let nonce = random_bytes()?;
             line.queue(&self.seal.challenge(nonce));
             self.strangers.push_back(Stranger { line, nonce, since: Instant::now() });
@@ -186,6 +180,9 @@ impl Listener {
     /// Puts a stranger back, or makes a caller of it.
     fn hear(&mut self, mut stranger: Stranger) -> Result<(), Box<dyn std::error::Error>> {
         let Some(body) = stranger.line.receive()? else {
+            if stranger.since.elapsed() > STRANGER_PATIENCE {
+                return Err("it has stayed silent".into());
+            }
             self.strangers.push_back(stranger);
             return Ok(());
         };
@@ -223,7 +220,7 @@ impl Connector {
         let line = Line::dial(ticket.socket).map_err(|cause| refused(ticket.socket, &cause))?;
         let seal = Seal::new(&ticket.key, endpoint.lock().shared_secret());
         let step = Step::Calling { line, card: None, since: Instant::now() };
-        Ok(Self { endpoint: endpoint.clone(), seal, timeout, step })
+        Ok(Self { endpoint: endpoint.clone(), seal, timeout, step, redials: 0 })
     }
 
     /// Makes progress without waiting, and gives the connection once it is made, with the
@@ -266,7 +263,20 @@ impl Connector {
         let Step::Calling { line, card, .. } = &mut self.step else { return Ok(None) };
         let listener = line.other_end;
         let failed = |cause| no_connection(listener, cause);
-        while let Some(body) = line.receive().map_err(|cause| refused(listener, &cause))? {
+        loop {
+            let body = match line.receive() {
+                Ok(Some(body)) => body,
+                Ok(None) => return Ok(None),
+                Err(cause) if was_dropped(&cause) && self.redials < MAX_REDIALS => {
+                    self.redials += 1;
+                    if let Some((context, _)) = card.take() {
+                        self.endpoint.lock().discard_card(context);
+                    }
+                    *line = Line::dial(listener).map_err(|cause| refused(listener, &cause))?;
+                    continue;
+                }
+                Err(cause) => return Err(refused(listener, &cause)),
+            };
             if let Some((context, nonce)) = *card {
                 let (theirs, _) =
                     self.seal.read_card(&body, Speaker::Listener, nonce).map_err(failed)?;
@@ -277,7 +287,6 @@ impl Connector {
             *card = Some((ours.context, nonces[1]));
             line.queue(&self.seal.card(&ours, Speaker::Connector, nonces));
         }
-        Ok(None)
     }
 
     fn give_up(&mut self) {

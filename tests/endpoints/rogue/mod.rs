@@ -3,6 +3,7 @@
 mod heap;
 mod peer;
 mod random;
+mod strangers;
 
 use weftlink_engine::{Channel, Endpoint, Envelope, Error, Selector, Window, WindowBuilder};
 

@@ -89,9 +89,14 @@ impl Rogue {
         (rogue, peer)
     }
 
+    pub(super) fn hello_by(&self, secret: &str) -> Packet {
+        let mac = Secret::new(secret).unwrap().sign(&[b"weftlink link 1 hello", &self.hello]);
+        Packet { context: 1, ..Packet::new(kind::HELLO, 0, 0, &[&self.hello[..], &mac].concat()) }
+    }
+
     /// Says hello, and returns the right answer to the challenge.
     pub(super) fn greet(&mut self, victim: &Node) -> Packet {
-        self.say(victim, &Packet { context: 1, ..Packet::new(kind::HELLO, 0, 0, &self.hello) });
+        self.say(victim, &self.hello_by(SECRET));
         let challenge = self.hear(victim, kind::CHALLENGE).payload;
         let signed = [b"weftlink link 1 connector", &self.hello[..], &challenge[..16]];
         Packet::new(kind::PROOF, 0, 0, &Secret::new(SECRET).unwrap().sign(&signed))

@@ -23,6 +23,17 @@ pub(crate) fn announce(event: &str) {
     std::fs::write(path(event), "").unwrap();
 }
 
+/// Announces an event that has some text.
+pub(crate) fn write(event: &str, text: &str) {
+    std::fs::write(path(&format!("text of {event}")), text).unwrap();
+    announce(event);
+}
+
+pub(crate) fn read(event: &str) -> String {
+    wait_for(event);
+    std::fs::read_to_string(path(&format!("text of {event}"))).unwrap()
+}
+
 pub(crate) fn has_happened(event: &str) -> bool {
     path(event).exists()
 }

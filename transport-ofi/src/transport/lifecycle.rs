@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use weftlink_transport::{Error, ErrorKind, Event, LinkId, Result};
+use weftlink_transport::{Error, ErrorKind, Event, LinkId, Result, max_strangers};
 
 use super::{OfiTransport, known, tagged};
 use crate::address::Address;
@@ -97,6 +97,20 @@ impl OfiTransport {
         {
             self.waiting.push(tag);
             self.listen_to(tag.index as usize);
+            self.limit_strangers();
+        }
+    }
+
+    /// Drops the oldest caller that has not said hello, if there are too many.
+    fn limit_strangers(&mut self) {
+        let strangers = self.links.iter().filter_map(|(index, link)| match link.state {
+            State::Unannounced(since) => Some((since, index)),
+            _ => None,
+        });
+        if strangers.clone().count() > max_strangers()
+            && let Some((_, oldest)) = strangers.min()
+        {
+            self.forget(oldest);
         }
     }
 

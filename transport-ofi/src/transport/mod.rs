@@ -11,8 +11,8 @@ use std::time::Duration;
 use slab::Slab;
 use weftlink_transport::{
     Access, Atomic, Attributes, Capabilities, CostLine, Error, ErrorKind, Event, HEADER_BYTES,
-    Header, Key, LinkId, Local, Memory, MemoryKind, Post, RegionId, Remote, RemoteId, Result,
-    SendOptions, Token, Transport,
+    Header, Key, LinkId, Local, Memory, MemoryKind, Ports, Post, RegionId, Remote, RemoteId,
+    Result, SendOptions, Token, Transport,
 };
 
 use crate::address::Address;
@@ -53,8 +53,8 @@ pub(crate) struct OfiTransport {
 }
 
 impl OfiTransport {
-    pub(crate) fn open(site: &Site, patience: Duration) -> Result<Self> {
-        let switchboard = Switchboard::open(site.ip, patience)?;
+    pub(crate) fn open(site: &Site, ports: Ports, patience: Duration) -> Result<Self> {
+        let switchboard = Switchboard::open(site.ip, ports, patience)?;
         let mut fabric = Fabric::open(site)?;
         // SAFETY: nothing polls the fabric once the transport has been dropped.
         let leases =

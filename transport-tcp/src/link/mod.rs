@@ -112,7 +112,12 @@ impl Link {
         let peer = self.peer;
         match (&self.broken, errno) {
             (Some(cause), _) => cause.clone(),
-            (None, Some(errno)) if !self.connected => socket::unreachable(peer, errno),
+            // Only a connection that was made can be reset.
+            (None, Some(errno))
+                if !self.connected && !matches!(errno, Errno::PIPE | Errno::CONNRESET) =>
+            {
+                socket::unreachable(peer, errno)
+            }
             (None, Some(errno)) => {
                 Error::new(ErrorKind::Closed, format_args!("lost the link to {peer}: {errno}"))
             }

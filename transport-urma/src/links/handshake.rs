@@ -3,7 +3,7 @@
 
 use std::io;
 
-use weftlink_transport::{Error, ErrorKind, LinkId, Result};
+use weftlink_transport::{Error, ErrorKind, LinkId, Result, max_strangers};
 
 use super::jetties::Role;
 use super::{Device, Links, Ready};
@@ -13,9 +13,6 @@ use crate::link::{Link, State};
 use crate::urma::{Eid, Target, abi};
 use crate::watch::Source;
 use crate::wire::{Address, Mode, Record, Tag, Terms, record};
-
-/// Beyond this many connections that have not sent a call, the oldest makes way.
-const MAX_STRANGERS: usize = 512;
 
 impl Links {
     /// Makes the device ready for a link, opening it again if it has failed.
@@ -107,7 +104,7 @@ impl Links {
             if let Ok(lifeline) = Lifeline::new(socket.into())
                 && self.watch.add(&lifeline, Source::Stranger(number)).is_ok()
             {
-                if self.strangers.len() == MAX_STRANGERS
+                if self.strangers.len() >= max_strangers()
                     && let Some((_, oldest)) = self.strangers.pop_front()
                 {
                     self.watch.remove(&oldest);

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 use slotmap::{DefaultKey, SlotMap};
-use weftlink_transport::{Error, ErrorKind, LinkId, Post, Result, Token};
+use weftlink_transport::{Error, ErrorKind, LinkId, Ports, Post, Result, Token};
 
 pub(crate) use self::edges::Reply;
 use self::jetties::Jetties;
@@ -122,12 +122,12 @@ impl Links {
         name: &str,
         config: Config,
         local_ip: IpAddr,
+        ports: Ports,
     ) -> Result<Self> {
         let device = Device::open(library, name, &config)?;
+        let listener = ports.listen(local_ip)?;
         let listen = || {
-            let (listener, watch) = (TcpListener::bind((local_ip, 0))?, Watch::new()?);
-            listener.set_nonblocking(true)?;
-            socket2::SockRef::from(&listener).listen(i32::MAX)?;
+            let watch = Watch::new()?;
             watch.add(&listener, Source::Listener)?;
             std::io::Result::Ok((listener.local_addr()?, listener, watch))
         };
