@@ -75,7 +75,7 @@ impl Communicator {
     }
 
     /// The communicator of the ranks on this one's host, in the same order. Ranks share a host if
-    /// they have the same kernel and the same `WEFTLINK_HOST_ID`. It is a collective.
+    /// they have the same kernel, network namespace, user and `WEFTLINK_HOST_ID`. It is a collective.
     ///
     /// # Errors
     /// As for [`duplicate`](Self::duplicate).
