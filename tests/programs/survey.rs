@@ -1,6 +1,7 @@
 //! Runs a checked allreduce and all-to-all, and prints what each rank's counters say of them.
 //!
-//! Usage: `survey BLOCK_BYTES [FILE]`. With a file, a rank that has printed stays until it exists.
+//! Usage: `survey BYTES [FILE]`. The bytes are those of a whole buffer. With a file, a rank that has
+//! printed stays until it exists.
 
 use std::io::Write;
 use std::path::Path;
@@ -41,14 +42,15 @@ fn check_alltoall(world: &Communicator, count: usize) -> weftlink::Result<()> {
     Ok(())
 }
 
-fn run(block_bytes: usize, stop_file: Option<&Path>) -> weftlink::Result<()> {
+fn run(bytes: usize, stop_file: Option<&Path>) -> weftlink::Result<()> {
     let world = weftlink::init()?;
     let (rank, size) = (world.rank(), world.size() as u64);
-    let mut sum = [rank as u64 + 1];
-    world.allreduce_in_place(&mut sum, Op::Sum)?;
-    assert_eq!(sum, [size * (size + 1) / 2]);
+    let multiples = |factor| (1..=bytes as u64 / 8).map(move |number| number * factor);
+    let mut sums = Vec::from_iter(multiples(rank as u64 + 1));
+    world.allreduce_in_place(&mut sums, Op::Sum)?;
+    assert!(multiples(size * (size + 1) / 2).eq(sums), "the allreduce is wrong on rank {rank}");
     let mut report = format!("{rank} allreduce{}\n", links(&world)?);
-    check_alltoall(&world, block_bytes / 8)?;
+    check_alltoall(&world, (bytes / 8).div_ceil(world.size()))?;
     report += &format!("{rank} alltoall{}\n", links(&world)?);
     report += &format!("{rank} host of {}\n", world.split_by_host()?.size());
     // In one write, for the ranks may share a file.
@@ -62,8 +64,8 @@ fn run(block_bytes: usize, stop_file: Option<&Path>) -> weftlink::Result<()> {
 
 fn main() -> ExitCode {
     let arguments = Vec::from_iter(std::env::args().skip(1));
-    let block_bytes = arguments.first().and_then(|text| parse_bytes(text));
-    run(block_bytes.expect("give BLOCK_BYTES"), arguments.get(1).map(Path::new))
+    let bytes = arguments.first().and_then(|text| parse_bytes(text));
+    run(bytes.expect("give BYTES"), arguments.get(1).map(Path::new))
         .map_err(|error| eprintln!("error: {error}"))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
