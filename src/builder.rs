@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use weftlink_bootstrap::{Job, Rendezvous};
+use weftlink_bootstrap::{Audience, JobId, Place, Reach, Start};
 use weftlink_collectives::{Communicator, Tuning};
 #[cfg(doc)]
 use weftlink_engine::Error;
@@ -11,13 +11,14 @@ use weftlink_engine::{Domain, Result, SharedEndpoint};
 use weftlink_transport::Backend;
 use weftlink_transport::settings::{Settings, parse_duration};
 
-use crate::agreement;
 use crate::placement::Placement;
+use crate::{StartUpError, agreement};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Joins the job that the `WEFTLINK_` variables describe, or starts a job of one if they describe
-/// none. It returns when every rank has come.
+/// Joins the job that `weftlink run`, `srun`, `mpirun`, `mpiexec` or `torchrun` has started, or that
+/// the `WEFTLINK_` variables describe, or else starts a job of one. It returns when every rank has
+/// come.
 ///
 /// # Errors
 /// As for [`Builder::init`].
@@ -41,6 +42,7 @@ pub fn init() -> Result<Communicator> {
 pub struct Builder {
     settings: Settings,
     backends: Vec<Arc<dyn Backend>>,
+    audience: Audience,
 }
 
 impl Default for Builder {
@@ -52,7 +54,11 @@ impl Default for Builder {
 impl Builder {
     /// A builder with this process's variables and this build's backends.
     pub fn new() -> Self {
-        Self { settings: Settings::from_env(), backends: crate::backends() }
+        Self {
+            settings: Settings::from_env(),
+            backends: crate::backends(),
+            audience: Audience::Job,
+        }
     }
 
     /// Sets any `WEFTLINK_` variable for this job alone.
@@ -93,6 +99,13 @@ impl Builder {
         self.setting("WEFTLINK_TIMEOUT", timeout.as_secs_f64())
     }
 
+    /// Says that strangers can read the channel that carries the job's id, or the allgather, as
+    /// they can PyTorch's store. Every rank then needs `WEFTLINK_SECRET` or the user's key file too.
+    pub fn public_channel(mut self) -> Self {
+        self.audience = Audience::Anyone;
+        self
+    }
+
     /// Adds a backend of your own, in place of any that has its name.
     pub fn register(mut self, backend: Arc<dyn Backend>) -> Self {
         self.backends.retain(|known| known.name() != backend.name());
@@ -107,19 +120,92 @@ impl Builder {
     /// [`Error::StartUp`], [`Error::PeerLost`] for a rank that no backend reaches, or
     /// [`Error::Mismatch`] if the ranks would choose different algorithms.
     pub fn init(self) -> Result<Communicator> {
-        let Self { settings, backends } = self;
-        crate::log_to_stderr(&settings, None)?;
+        let place = Place::find(&self.settings, self.start_up_timeout()?)?;
+        let rank = place.as_ref().map(|place| place.rank);
+        self.join(rank, |settings, timeout| match place {
+            Some(place) => place.start(settings, timeout),
+            None => Start::alone(settings),
+        })
+    }
+
+    /// Makes the id of a new job, in the process that will be its rank 0. That process listens from
+    /// now until it calls [`init_from_id`](Self::init_from_id).
+    ///
+    /// # Errors
+    /// [`Error::Setting`], or [`Error::StartUp`] if it cannot listen.
+    pub fn make_id(&self, reach: Reach) -> Result<JobId> {
+        Ok(JobId::new(reach, &self.settings)?)
+    }
+
+    /// Joins the job of an id, which the program has carried from rank 0 by its own means.
+    ///
+    /// ```
+    /// use weftlink::{Builder, JobId, Reach};
+    ///
+    /// let id = Builder::new().make_id(Reach::ThisHost)?;
+    /// let bytes = id.to_bytes();
+    /// let other = std::thread::spawn(move || {
+    ///     Builder::new().init_from_id(&JobId::from_bytes(&bytes)?, 1, 2)?.barrier()
+    /// });
+    /// Builder::new().init_from_id(&id, 0, 2)?.barrier()?;
+    /// other.join().unwrap()?;
+    /// # Ok::<(), weftlink::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`init`](Self::init). An id starts one job, whether or not that succeeds.
+    pub fn init_from_id(self, id: &JobId, rank: usize, size: usize) -> Result<Communicator> {
+        let audience = self.audience;
+        self.join(Some(rank), |settings, _| Start::from_id(id, (rank, size), audience, settings))
+    }
+
+    /// Joins a job whose ranks can already do an allgather, through MPI or anything else.
+    ///
+    /// `allgather(mine, all)` fills `all` with every rank's `mine`, in order of rank. Each rank's is
+    /// called twice, on this thread, with the same lengths on all. No timeout applies to it.
+    ///
+    /// # Errors
+    /// As for [`init`](Self::init). [`Error::StartUp`] has the text of the allgather's own error.
+    pub fn init_from_allgather<E: std::fmt::Display>(
+        self,
+        rank: usize,
+        size: usize,
+        mut allgather: impl FnMut(&[u8], &mut [u8]) -> Result<(), E>,
+    ) -> Result<Communicator> {
+        let audience = self.audience;
+        let mut allgather =
+            |mine: &[u8], all: &mut [u8]| allgather(mine, all).map_err(|error| error.to_string());
+        self.join(Some(rank), |settings, _| {
+            Start::from_allgather(&mut allgather, (rank, size), audience, settings)
+        })
+    }
+
+    fn start_up_timeout(&self) -> Result<Duration> {
         let expected = "a time above zero, such as 30s or 10min";
-        let timeout = settings
-            .parse("WEFTLINK_TIMEOUT", expected, parse_duration)?
-            .unwrap_or(DEFAULT_TIMEOUT);
-        let job = Job::from_settings(&settings)?;
+        let timeout = self.settings.parse("WEFTLINK_TIMEOUT", expected, parse_duration)?;
+        Ok(timeout.unwrap_or(DEFAULT_TIMEOUT))
+    }
+
+    fn join(
+        self,
+        rank: Option<usize>,
+        start: impl FnOnce(&Settings, Duration) -> Result<Start, StartUpError>,
+    ) -> Result<Communicator> {
+        let timeout = self.start_up_timeout()?;
+        let Self { mut settings, backends, .. } = self;
+        if let Some(rank) = rank {
+            // The log names the rank, whoever has given it.
+            settings.set("WEFTLINK_RANK", rank.to_string());
+        }
+        crate::log_to_stderr(&settings, None)?;
+        let start = start(&settings, timeout)?;
+        let job = start.job().clone();
         let tuning = Tuning::from_settings(&settings)?;
         let placement = Placement::of_this_process(settings.text("WEFTLINK_HOST_ID")?);
         let domain =
             Domain::new(&backends, settings.text("WEFTLINK_BACKEND")?, job.secret.clone())?;
 
-        let rendezvous = Rendezvous::join(&job, timeout)?;
+        let rendezvous = start.join(timeout)?;
         let mut endpoint = agreement::open(&rendezvous, &domain, settings)?;
         let (peers, chooser) = agreement::agree(rendezvous, &mut endpoint, placement, tuning)?;
         log::info!("joined a job of {}", peers.len());

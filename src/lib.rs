@@ -10,8 +10,8 @@
 //! }
 //! ```
 //!
-//! Start it with `weftlink run -n 4 -- PROGRAM`. On its own, a program is a job of one.
-//! [`Communicator`] has every call.
+//! Start it with `weftlink run -n 4 -- PROGRAM`, `srun`, `mpirun`, `mpiexec` or `torchrun`. On its
+//! own, a program is a job of one. [`Communicator`] has every call.
 //!
 //! # Three forms of a call
 //!
@@ -83,7 +83,7 @@ pub use builder::{Builder, init};
 pub use bytemuck::Pod;
 pub use half::{bf16, f16};
 pub use logging::log_to_stderr;
-pub use weftlink_bootstrap::Error as StartUpError;
+pub use weftlink_bootstrap::{Error as StartUpError, JobId, Reach};
 pub use weftlink_collectives::{
     Blocks, Buffers, Collective, Communicator, DataType, Element, Locatable, Located, Op,
     Operation, OwnedBuffers, Persistent, ScopedCollective, Tuning, UserOp,

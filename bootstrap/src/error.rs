@@ -20,7 +20,7 @@ pub enum Error {
     /// Some of the start-up variables are set, but not all.
     #[error(
         "{} must be set too; start the program with `weftlink run`, or give every rank \
-         WEFTLINK_RANK, WEFTLINK_SIZE, WEFTLINK_ROOT and WEFTLINK_SECRET",
+         WEFTLINK_RANK, WEFTLINK_SIZE and WEFTLINK_ROOT",
         missing.join(" and ")
     )]
     Incomplete {
@@ -179,6 +179,62 @@ pub enum Error {
     /// The system refused something that start-up needs.
     #[error(transparent)]
     System(#[from] weftlink_transport::Error),
+
+    /// The user's key file cannot be used.
+    #[error("the key file {path} {cause}. WEFTLINK_SECRET or WEFTLINK_KEY_FILE can take its place")]
+    KeyFile {
+        /// Where it is.
+        path: String,
+        /// What is wrong with it.
+        cause: String,
+    },
+
+    /// The launcher cannot be asked, or its answer makes no sense.
+    #[error("cannot start through the launcher's {launcher}: {cause}")]
+    Launcher {
+        /// The interface that failed.
+        launcher: &'static str,
+        /// How it failed.
+        cause: String,
+    },
+
+    /// The launcher did not answer in time, and did not say whom it was waiting for.
+    #[error(
+        "start-up timed out after {after:?} waiting for the launcher's {launcher}; check that \
+         every rank starts Weftlink, or raise WEFTLINK_TIMEOUT"
+    )]
+    LauncherTimeout {
+        /// The interface that was silent.
+        launcher: &'static str,
+        /// This rank's timeout.
+        after: Duration,
+    },
+
+    /// A job's id cannot be used.
+    #[error("the job's id is not valid: {cause}; give every rank a new id that rank 0 has made")]
+    BadId {
+        /// What is wrong with it.
+        cause: String,
+    },
+
+    /// The program's own allgather failed, or gave a wrong result.
+    #[error("the program's allgather failed: {cause}")]
+    Allgather {
+        /// What it said, or what was wrong.
+        cause: String,
+    },
+
+    /// The rank or size that start-up was given is out of range.
+    #[error(
+        "there is no rank {rank} of {size}: ranks count from 0, and a job has 1 to {} of them",
+        crate::MAX_RANKS
+    )]
+    NoSuchRank {
+        /// The rank.
+        rank: usize,
+        /// The size.
+        size: usize,
+    },
 }
 
 impl Error {

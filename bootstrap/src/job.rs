@@ -10,10 +10,9 @@ use crate::{Error, Secret};
 /// The most ranks that a job may have.
 pub const MAX_RANKS: usize = 1 << 20;
 
-const RANK: &str = "WEFTLINK_RANK";
-const SIZE: &str = "WEFTLINK_SIZE";
-const ROOT: &str = "WEFTLINK_ROOT";
-const SECRET: &str = "WEFTLINK_SECRET";
+pub(crate) const RANK: &str = "WEFTLINK_RANK";
+pub(crate) const SIZE: &str = "WEFTLINK_SIZE";
+pub(crate) const ROOT: &str = "WEFTLINK_ROOT";
 
 /// This process's place in a job.
 #[derive(Clone, Debug)]
@@ -31,35 +30,28 @@ pub struct Job {
 }
 
 impl Job {
-    /// Reads `WEFTLINK_RANK`, `WEFTLINK_SIZE`, `WEFTLINK_ROOT` and `WEFTLINK_SECRET`. With none of
-    /// the first three set, the process is a job of one.
+    /// Reads `WEFTLINK_RANK`, `WEFTLINK_SIZE` and `WEFTLINK_ROOT`, and takes the user's secret.
+    /// With none of the three set, the process is a job of one.
     ///
     /// # Errors
-    /// If one is malformed or out of range, or only some are set.
+    /// If one is malformed or out of range, or only some are set, or the secret is refused.
     pub fn from_settings(settings: &Settings) -> Result<Self, Error> {
-        let rank = settings.parse(RANK, "a whole number, from 0", |text| text.parse().ok())?;
-        let size = settings.parse(SIZE, &size_range(), |text| text.parse().ok())?;
-        let root = settings.text(ROOT)?.map(str::to_owned);
-        let secret = settings.text(SECRET)?.map(Secret::new).transpose()?;
-        check_values(rank, size, root.as_deref())?;
+        let (rank, size) = read_place(settings)?.unwrap_or((0, 1));
+        let secret = match size {
+            1 => Secret::of_variable(settings)?.map_or_else(Secret::random, Ok)?,
+            _ => Secret::of_user(settings)?,
+        };
+        Self::new((rank, size), secret, settings)
+    }
 
-        if under_launcher(settings) {
-            let alone = size == Some(1);
-            let given = [
-                (RANK, rank.is_some()),
-                (SIZE, size.is_some()),
-                (ROOT, alone || root.is_some()),
-                (SECRET, alone || secret.is_some()),
-            ];
-            let missing: Vec<_> =
-                given.into_iter().filter_map(|(name, given)| (!given).then_some(name)).collect();
-            if !missing.is_empty() {
-                return Err(Error::Incomplete { missing });
-            }
-        }
-        let ports = Ports::read(settings)?;
-        let secret = secret.map_or_else(Secret::random, Ok)?;
-        Ok(Self { rank: rank.unwrap_or(0), size: size.unwrap_or(1), root, secret, ports })
+    pub(crate) fn new(
+        (rank, size): (usize, usize),
+        secret: Secret,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        let root = settings.text(ROOT)?.map(str::to_owned);
+        check_values(None, None, root.as_deref())?;
+        Ok(Self { rank, size, root, secret, ports: Ports::read(settings)? })
     }
 
     /// Where the ranks meet, or `None` for a job of one. Checks the fields, which anyone can set.
@@ -73,9 +65,25 @@ impl Job {
     }
 }
 
-/// Whether something started this process as a rank, so that it should join that job.
+/// Whether `weftlink run`, or someone by hand, has given this process the variables of a rank.
 pub fn under_launcher(settings: &Settings) -> bool {
     [RANK, SIZE, ROOT].iter().any(|name| settings.text(name) != Ok(None))
+}
+
+/// The rank and size that the variables give, if any is set.
+pub(crate) fn read_place(settings: &Settings) -> Result<Option<(usize, usize)>, Error> {
+    let rank = settings.parse(RANK, "a whole number, from 0", |text| text.parse().ok())?;
+    let size = settings.parse(SIZE, &size_range(), |text| text.parse().ok())?;
+    let root = settings.text(ROOT)?;
+    check_values(rank, size, root)?;
+    let has_root = size == Some(1) || root.is_some();
+    let given = [(RANK, rank.is_some()), (SIZE, size.is_some()), (ROOT, has_root)];
+    let missing: Vec<_> =
+        given.into_iter().filter_map(|(name, given)| (!given).then_some(name)).collect();
+    if under_launcher(settings) && !missing.is_empty() {
+        return Err(Error::Incomplete { missing });
+    }
+    Ok(rank.zip(size))
 }
 
 /// Checks the values that are given, against each other too.
@@ -100,7 +108,7 @@ fn check_values(
     }
 }
 
-fn size_range() -> String {
+pub(crate) fn size_range() -> String {
     format!("a whole number from 1 to {MAX_RANKS}")
 }
 
@@ -115,6 +123,7 @@ fn is_host_and_port(root: &str) -> bool {
 mod tests {
     use super::*;
 
+    const SECRET: &str = "WEFTLINK_SECRET";
     const TEXT: &str = "a secret that is long enough";
 
     fn settings(values: [&str; 4]) -> Settings {
@@ -151,11 +160,20 @@ mod tests {
     }
 
     #[test]
+    fn without_a_secret_the_key_file_is_made_and_used() {
+        let (home, mut settings) = (tempfile::tempdir().unwrap(), settings(["1", "2", "a:1", ""]));
+        settings.set("WEFTLINK_KEY_FILE", home.path().join("key"));
+        let job = Job::from_settings(&settings).unwrap();
+        let key = std::fs::read_to_string(home.path().join("key")).unwrap();
+        assert_eq!(job.secret.sign(&[]), Secret::new(&key).unwrap().sign(&[]));
+    }
+
+    #[test]
     fn missing_variables_are_named() {
         for (values, missing) in [
-            (["0", "", "", ""], vec![SIZE, ROOT, SECRET]),
+            (["0", "", "", ""], vec![SIZE, ROOT]),
             (["", "", "a:1", TEXT], vec![RANK, SIZE]),
-            (["1", "2", "a:1", ""], vec![SECRET]),
+            (["1", "2", "", TEXT], vec![ROOT]),
             (["", "1", "", ""], vec![RANK]),
         ] {
             assert_eq!(read(values).unwrap_err(), Error::Incomplete { missing });

@@ -4,8 +4,9 @@ use std::fmt;
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
+use weftlink_transport::settings::Settings;
 
-use crate::Error;
+use crate::{Error, key_file};
 
 pub(crate) const MIN_SECRET_CHARACTERS: usize = 16;
 
@@ -24,6 +25,24 @@ impl Secret {
             return Err(Error::ShortSecret);
         }
         Ok(Self(Hmac::new_from_slice(text.as_bytes()).expect("HMAC takes a key of any length")))
+    }
+
+    /// The secret of this user, for connections that belong to no job: `WEFTLINK_SECRET`, or else
+    /// the key file, which is made on first use.
+    ///
+    /// # Errors
+    /// If it is too short, or the key file cannot be made or read, or others can read it.
+    pub fn of_user(settings: &Settings) -> Result<Self, Error> {
+        Self::of_variable(settings)?.map_or_else(|| key_file::read_or_create(settings), Ok)
+    }
+
+    pub(crate) fn of_variable(settings: &Settings) -> Result<Option<Self>, Error> {
+        settings.text("WEFTLINK_SECRET")?.map(Self::new).transpose()
+    }
+
+    /// A secret for one job, which opens no other job and reveals nothing of this secret.
+    pub(crate) fn for_job(&self, name: &[u8]) -> Self {
+        Self::from_key(&self.sign(&[b"weftlink job secret", name]))
     }
 
     /// The secret that these random bytes are.

@@ -12,7 +12,6 @@ use crate::error::{Error, Result};
 use crate::job::{self, JobArguments, Rank};
 use crate::output::{Output, count_of};
 
-const DEFAULT_START_UP_TIMEOUT: Duration = Duration::from_secs(600);
 /// The suite's own default.
 const DEFAULT_CASE_TIMEOUT: Duration = Duration::from_secs(20);
 /// More than the suite has, so that a backend whose every case times out still gets its report.
@@ -90,8 +89,8 @@ struct Meeting {
 
 impl Meeting {
     fn join(Rank { job, settings }: &Rank, backends: usize) -> Result<Self> {
-        let timeout = job::timeout(settings)?;
-        let mut rendezvous = Rendezvous::join(job, timeout.unwrap_or(DEFAULT_START_UP_TIMEOUT))?;
+        let (timeout, start_up) = (job::timeout(settings)?, job::start_up_timeout(settings)?);
+        let mut rendezvous = job.start(settings, start_up)?.join(start_up)?;
         let cases = CASES_ALLOWED_FOR * backends.max(1) as u32;
         rendezvous.restart_timeout(timeout.unwrap_or(DEFAULT_CASE_TIMEOUT).saturating_mul(cases));
         Ok(Self { rendezvous, rank: job.rank, size: job.size })

@@ -7,7 +7,7 @@ use std::time::Duration;
 use weftlink::Communicator;
 use weftlink::transport::Backend;
 use weftlink::transport::settings::{Settings, parse_duration};
-use weftlink_bootstrap::{Job, under_launcher};
+use weftlink_bootstrap::Place;
 
 use crate::backends::{self, parse_backend};
 use crate::error::{Error, Result};
@@ -15,6 +15,7 @@ use crate::launch::{Launch, launch, parse_ranks};
 use crate::output::report;
 
 const DEFAULT_RANKS: usize = 2;
+const DEFAULT_START_UP_TIMEOUT: Duration = Duration::from_secs(600);
 const BACKEND: &str = "WEFTLINK_BACKEND";
 
 #[derive(clap::Args)]
@@ -31,7 +32,7 @@ pub(crate) struct JobArguments {
 
 /// This process, as one rank of a job.
 pub(crate) struct Rank {
-    pub(crate) job: Job,
+    pub(crate) job: Place,
     /// The environment's, with `--backend` in place of its variable.
     pub(crate) settings: Settings,
 }
@@ -43,10 +44,10 @@ impl JobArguments {
         if let Some(names) = &self.backend {
             settings.set(BACKEND, names);
         }
-        if !under_launcher(&settings) {
+        let Some(job) = Place::find(&settings, start_up_timeout(&settings)?)? else {
             return self.start_copies(&settings);
-        }
-        let this = Rank { job: Job::from_settings(&settings)?, settings };
+        };
+        let this = Rank { job, settings };
         let outcome = match self.ranks {
             Some(asked) if asked != this.job.size => {
                 Err(Error::RanksDisagree { asked, started: this.job.size })
@@ -65,7 +66,6 @@ impl JobArguments {
     fn start_copies(&self, settings: &Settings) -> Result<ExitCode> {
         // Refused once here, rather than by every rank.
         named_backends(settings)?;
-        timeout(settings)?;
         Ok(launch(&Launch {
             ranks: self.ranks.unwrap_or(DEFAULT_RANKS),
             backend: self.backend.clone(),
@@ -86,6 +86,10 @@ impl Rank {
 /// The backends that the user asked for, if any.
 pub(crate) fn named_backends(settings: &Settings) -> Result<Option<Vec<Arc<dyn Backend>>>> {
     settings.text(BACKEND)?.map(backends::find).transpose()
+}
+
+pub(crate) fn start_up_timeout(settings: &Settings) -> Result<Duration> {
+    Ok(timeout(settings)?.unwrap_or(DEFAULT_START_UP_TIMEOUT))
 }
 
 pub(crate) fn timeout(settings: &Settings) -> Result<Option<Duration>> {

@@ -1,6 +1,7 @@
 //! Whole start-ups over loopback, with a thread for each rank.
 
 mod contacts;
+mod embedding;
 mod failures;
 mod strangers;
 mod success;

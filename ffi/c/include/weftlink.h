@@ -2,8 +2,9 @@
  * Weftlink's C API. Generated from ffi/c/src by `make header`: do not edit.
  *
  * A call returns WEFTLINK_OK, or a code for which weftlink_last_error() has the message. A buffer
- * may be NULL only if its length is 0. Any thread may use a communicator, also while another
- * blocks in it.
+ * may be NULL only if its length is 0. It may lie on the host, or on a CUDA or ROCm device whose
+ * kernels have done with it. Unless the job was started as single-threaded, any thread may use its
+ * handles, also while another blocks in one.
  */
 
 #ifndef WEFTLINK_H
@@ -11,6 +12,16 @@
 
 #include <stddef.h>
 #include <stdint.h>
+
+/**
+ * The colour of a rank that wants no part in a split.
+ */
+#define WEFTLINK_NO_COLOUR 18446744073709551615ull
+
+/**
+ * The length of a weftlink_id.
+ */
+#define WEFTLINK_ID_BYTES 128
 
 /**
  * As the source of a receive, any rank.
@@ -23,9 +34,21 @@
 #define WEFTLINK_ANY_TAG 18446744073709551615ull
 
 /**
- * The ranks of a job, as one of them sees it.
+ * The ranks of a job, or some of them, as one of them sees it.
  */
 typedef struct weftlink_comm weftlink_comm;
+
+/**
+ * A collective that has been planned, and can be started many times.
+ */
+typedef struct weftlink_persistent weftlink_persistent;
+
+/**
+ * Zeroed bytes on each rank, which every rank reaches, its own included, through the calls below.
+ * Accesses that overlap, unless all are atomic or all are reads, need a flush and a message or
+ * barrier between them. Between hosts the owner serves an access, during any of its own calls.
+ */
+typedef struct weftlink_window weftlink_window;
 
 /**
  * WEFTLINK_OK, or a WEFTLINK_ERROR_ code. Later releases may add codes.
@@ -33,7 +56,7 @@ typedef struct weftlink_comm weftlink_comm;
 typedef int weftlink_result;
 
 /**
- * The type of a reduction's elements.
+ * The type of a collective's elements.
  */
 typedef int weftlink_type;
 
@@ -43,7 +66,173 @@ typedef int weftlink_type;
 typedef int weftlink_op;
 
 /**
- * A message that was received.
+ * Which collective a call is.
+ */
+typedef int weftlink_kind;
+
+/**
+ * The user's own operation. It sets each of `count` elements of `right` to `left[i] op right[i]`,
+ * and must be associative. Both lie in host memory. It runs on a thread that is in a Weftlink
+ * call, outside Weftlink's locks, and must not throw.
+ */
+typedef void (*weftlink_combine)(const void *left, void *right, size_t count, void *context);
+
+/**
+ * A collective with its buffers. Leave as zeros what a call does not need. Only the buffers and the
+ * context have to outlast the call that it is given to.
+ */
+typedef struct weftlink_collective {
+  /**
+   * Set this to `sizeof(weftlink_collective)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * What to do.
+   */
+  weftlink_kind kind;
+  /**
+   * For a kind that has one.
+   */
+  int root;
+  /**
+   * The call is in place if the shorter of these is this rank's block of the longer.
+   */
+  const void *input;
+  /**
+   * A broadcast has only this.
+   */
+  void *output;
+  /**
+   * The elements of the vector, or of one block.
+   */
+  size_t count;
+  /**
+   * The elements' type. Zero is a byte.
+   */
+  weftlink_type data_type;
+  /**
+   * For a reduction.
+   */
+  weftlink_op op;
+  /**
+   * For a varying kind: the elements of each rank's block of the input.
+   */
+  const size_t *input_counts;
+  /**
+   * Where those blocks start, in elements. With NULL they follow each other.
+   */
+  const size_t *input_displacements;
+  /**
+   * The same, for the output.
+   */
+  const size_t *output_counts;
+  /**
+   * The same, for the output.
+   */
+  const size_t *output_displacements;
+  /**
+   * If it is not NULL, a reduction uses this and the next three in place of `data_type` and `op`.
+   */
+  weftlink_combine combine;
+  /**
+   * Its last argument.
+   */
+  void *context;
+  /**
+   * The size of its elements, from 1 to 65,536.
+   */
+  size_t element_bytes;
+  /**
+   * If it is 0, the left operand always comes from lower ranks than the right.
+   */
+  int commutative;
+  /**
+   * If it is not 0, WEFTLINK_F16 and WEFTLINK_BF16 are reduced as floats, and rounded once.
+   */
+  int accumulate_in_f32;
+} weftlink_collective;
+
+/**
+ * An operation under way. Its buffers must be left alone until it has ended. It advances only
+ * during calls on its job, and is waited for on the communicator that it, or its window, is of.
+ */
+typedef uint64_t weftlink_request;
+
+/**
+ * What the ranks of one job need to meet. Any host can read a copy of its bytes. Whoever has them
+ * can join that job, so pass them as you would a password.
+ */
+typedef struct weftlink_id {
+  /**
+   * Opaque, and with a version.
+   */
+  uint8_t bytes[WEFTLINK_ID_BYTES];
+} weftlink_id;
+
+/**
+ * Puts the `bytes` at every rank's `mine` into `all`, in order of rank, and returns 0. Any other
+ * result fails the start.
+ */
+typedef int (*weftlink_allgather_callback)(const void *mine, void *all, size_t bytes, void *context);
+
+/**
+ * How to start. Zeros are the defaults.
+ */
+typedef struct weftlink_options {
+  /**
+   * Set this to `sizeof(weftlink_options)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * NULL, or texts such as "WEFTLINK_BACKEND=tcp" and then a NULL. For this job, they take the
+   * place of those variables.
+   */
+  const char *const *settings;
+  /**
+   * If it is not 0, the program promises that no two threads ever use the job's handles at once,
+   * as with MPI_THREAD_SERIALIZED. Its calls then take no lock.
+   */
+  int single_threaded;
+  /**
+   * NULL, or an id from weftlink_make_id(). The job is then the id's, and not the launcher's.
+   */
+  const struct weftlink_id *id;
+  /**
+   * NULL, or the program's own allgather, in place of an id. weftlink_init_with() calls it twice
+   * on every rank, on the caller's thread. No timeout applies to it.
+   */
+  weftlink_allgather_callback allgather;
+  /**
+   * What `allgather` is given.
+   */
+  void *context;
+  /**
+   * With an id or an allgather: this process's rank, from 0.
+   */
+  int rank;
+  /**
+   * With an id or an allgather: the number of ranks.
+   */
+  int ranks;
+  /**
+   * If it is not 0, strangers may read the id or the allgather's bytes on their way. Every rank
+   * then needs WEFTLINK_SECRET or the user's key file too.
+   */
+  int public_channel;
+  /**
+   * For weftlink_make_id(). If it is not 0, every rank will be on this host, and rank 0 listens on
+   * nothing that another host can reach.
+   */
+  int one_host;
+} weftlink_options;
+
+/**
+ * Where memory lies.
+ */
+typedef int weftlink_vendor;
+
+/**
+ * A message that was received, or that waits to be.
  */
 typedef struct weftlink_status {
   /**
@@ -63,11 +252,6 @@ typedef struct weftlink_status {
    */
   int source;
 } weftlink_status;
-
-/**
- * An operation under way. Its buffer must be left alone until it has been waited for.
- */
-typedef uint64_t weftlink_request;
 
 /**
  * What has passed between this process and one rank. A collective counts as its messages.
@@ -166,6 +350,101 @@ typedef struct weftlink_rail_counters {
 } weftlink_rail_counters;
 
 /**
+ * As weftlink_barrier.
+ */
+#define WEFTLINK_BARRIER 0
+
+/**
+ * As weftlink_broadcast, on `output`.
+ */
+#define WEFTLINK_BROADCAST 1
+
+/**
+ * As weftlink_allreduce.
+ */
+#define WEFTLINK_ALLREDUCE 2
+
+/**
+ * As weftlink_reduce_scatter.
+ */
+#define WEFTLINK_REDUCE_SCATTER 3
+
+/**
+ * As weftlink_allgather.
+ */
+#define WEFTLINK_ALLGATHER 4
+
+/**
+ * As weftlink_alltoall.
+ */
+#define WEFTLINK_ALLTOALL 5
+
+/**
+ * As weftlink_reduce.
+ */
+#define WEFTLINK_REDUCE 6
+
+/**
+ * As weftlink_gather.
+ */
+#define WEFTLINK_GATHER 7
+
+/**
+ * As weftlink_scatter.
+ */
+#define WEFTLINK_SCATTER 8
+
+/**
+ * As weftlink_scan.
+ */
+#define WEFTLINK_SCAN 9
+
+/**
+ * As weftlink_exclusive_scan.
+ */
+#define WEFTLINK_EXCLUSIVE_SCAN 10
+
+/**
+ * A gather of `count` elements from each rank, into the root's `output_counts`.
+ */
+#define WEFTLINK_GATHER_VARYING 11
+
+/**
+ * A scatter of the root's `input_counts`, into `count` elements on each rank.
+ */
+#define WEFTLINK_SCATTER_VARYING 12
+
+/**
+ * An allgather of `count` elements, into `output_counts`, which all ranks give alike.
+ */
+#define WEFTLINK_ALLGATHER_VARYING 13
+
+/**
+ * A reduce-scatter of `input_counts`, which all ranks give alike, into `count` elements.
+ */
+#define WEFTLINK_REDUCE_SCATTER_VARYING 14
+
+/**
+ * An all-to-all of `input_counts` into `output_counts`. In place, the two must be the same.
+ */
+#define WEFTLINK_ALLTOALL_VARYING 15
+
+/**
+ * On the host.
+ */
+#define WEFTLINK_HOST 0
+
+/**
+ * On a GPU of NVIDIA's.
+ */
+#define WEFTLINK_CUDA 1
+
+/**
+ * On a GPU of AMD's.
+ */
+#define WEFTLINK_ROCM 2
+
+/**
  * `int8_t`
  */
 #define WEFTLINK_I8 0
@@ -226,6 +505,36 @@ typedef struct weftlink_rail_counters {
 #define WEFTLINK_F64 11
 
 /**
+ * `struct { int32_t value; uint32_t location; }`
+ */
+#define WEFTLINK_LOCATED_I32 12
+
+/**
+ * `struct { uint32_t value; uint32_t location; }`
+ */
+#define WEFTLINK_LOCATED_U32 13
+
+/**
+ * `struct { float value; uint32_t location; }`
+ */
+#define WEFTLINK_LOCATED_F32 14
+
+/**
+ * `struct { int64_t value; uint64_t location; }`
+ */
+#define WEFTLINK_LOCATED_I64 15
+
+/**
+ * `struct { uint64_t value; uint64_t location; }`
+ */
+#define WEFTLINK_LOCATED_U64 16
+
+/**
+ * `struct { double value; uint64_t location; }`
+ */
+#define WEFTLINK_LOCATED_F64 17
+
+/**
  * The sum. Integers wrap.
  */
 #define WEFTLINK_SUM 0
@@ -259,6 +568,36 @@ typedef struct weftlink_rail_counters {
  * Bitwise exclusive or, for integers.
  */
 #define WEFTLINK_BIT_XOR 6
+
+/**
+ * 1 if no element is 0, for integers.
+ */
+#define WEFTLINK_LOGICAL_AND 7
+
+/**
+ * 1 if any element is not 0, for integers.
+ */
+#define WEFTLINK_LOGICAL_OR 8
+
+/**
+ * 1 if an odd number of elements are not 0, for integers.
+ */
+#define WEFTLINK_LOGICAL_XOR 9
+
+/**
+ * The sum, divided once by the number of ranks that went into it.
+ */
+#define WEFTLINK_AVERAGE 10
+
+/**
+ * The least of a WEFTLINK_LOCATED_ type, with the lowest location that has it.
+ */
+#define WEFTLINK_MIN_LOCATION 11
+
+/**
+ * The greatest of a WEFTLINK_LOCATED_ type, with the lowest location that has it.
+ */
+#define WEFTLINK_MAX_LOCATION 12
 
 /**
  * A request with nothing left to wait for.
@@ -296,7 +635,7 @@ typedef struct weftlink_rail_counters {
 #define WEFTLINK_ERROR_PEER_LOST 5
 
 /**
- * A rank gave up its side of this transfer or collective.
+ * A rank gave up its side of this transfer or collective, or has freed its window.
  */
 #define WEFTLINK_ERROR_ABANDONED 6
 
@@ -321,7 +660,7 @@ typedef struct weftlink_rail_counters {
 #define WEFTLINK_ERROR_START_UP 10
 
 /**
- * The system refused, or a resource ran out.
+ * The system or a GPU's runtime refused or is missing, or a resource ran out.
  */
 #define WEFTLINK_ERROR_SYSTEM 11
 
@@ -387,14 +726,160 @@ weftlink_result weftlink_alltoall(const struct weftlink_comm *comm,
                                   size_t bytes_per_rank);
 
 /**
- * Joins the job that the WEFTLINK_ variables describe, or starts a job of one if they describe
- * none. On failure `*comm` is NULL.
+ * Combines the ranks' inputs, and gives the root the result. The others' `output` is ignored.
+ */
+weftlink_result weftlink_reduce(const struct weftlink_comm *comm,
+                                const void *input,
+                                void *output,
+                                size_t count,
+                                weftlink_type data_type,
+                                weftlink_op op,
+                                int root);
+
+/**
+ * Gives the root all the ranks' inputs, in order. The others' `output` is ignored.
+ */
+weftlink_result weftlink_gather(const struct weftlink_comm *comm,
+                                const void *input,
+                                void *output,
+                                size_t bytes_per_rank,
+                                int root);
+
+/**
+ * Gives rank r block r of the root's input. The others' `input` is ignored.
+ */
+weftlink_result weftlink_scatter(const struct weftlink_comm *comm,
+                                 const void *input,
+                                 void *output,
+                                 size_t bytes_per_rank,
+                                 int root);
+
+/**
+ * Gives rank r the inputs of ranks 0 to r, combined.
+ */
+weftlink_result weftlink_scan(const struct weftlink_comm *comm,
+                              const void *input,
+                              void *output,
+                              size_t count,
+                              weftlink_type data_type,
+                              weftlink_op op);
+
+/**
+ * Gives rank r the inputs of ranks 0 to r - 1, combined. Rank 0's output is left as it is.
+ */
+weftlink_result weftlink_exclusive_scan(const struct weftlink_comm *comm,
+                                        const void *input,
+                                        void *output,
+                                        size_t count,
+                                        weftlink_type data_type,
+                                        weftlink_op op);
+
+/**
+ * Makes a communicator of the same ranks, whose messages and collectives are apart from this
+ * one's. It is a collective.
+ */
+weftlink_result weftlink_duplicate(const struct weftlink_comm *comm, struct weftlink_comm **made);
+
+/**
+ * Makes a duplicate that has these in place of WEFTLINK_REPRODUCIBLE and WEFTLINK_ALGORITHMS.
+ * `algorithms` may be NULL.
+ */
+weftlink_result weftlink_tuned(const struct weftlink_comm *comm,
+                               int reproducible,
+                               const char *algorithms,
+                               struct weftlink_comm **made);
+
+/**
+ * Puts the ranks that give the same colour in one communicator, in the order of their keys and
+ * then of their ranks here. A rank with WEFTLINK_NO_COLOUR gets NULL. It is a collective.
+ */
+weftlink_result weftlink_split(const struct weftlink_comm *comm,
+                               uint64_t colour,
+                               int64_t key,
+                               struct weftlink_comm **made);
+
+/**
+ * Makes the communicator of the ranks on this one's host. It is a collective.
+ */
+weftlink_result weftlink_split_by_host(const struct weftlink_comm *comm,
+                                       struct weftlink_comm **made);
+
+/**
+ * Makes the communicator of these ranks, in this order. Only they call it, with the same list.
+ */
+weftlink_result weftlink_subset(const struct weftlink_comm *comm,
+                                const int *ranks,
+                                size_t count,
+                                struct weftlink_comm **made);
+
+/**
+ * Runs a collective, and returns when this rank's part has ended.
+ */
+weftlink_result weftlink_run(const struct weftlink_comm *comm,
+                             const struct weftlink_collective *collective);
+
+/**
+ * Starts a collective. All ranks start theirs in the same order, and may wait for them in any.
+ */
+weftlink_result weftlink_start(const struct weftlink_comm *comm,
+                               const struct weftlink_collective *collective,
+                               weftlink_request *request);
+
+/**
+ * Writes the name of the algorithm that a collective would use into `size` bytes. Nothing is sent.
+ */
+weftlink_result weftlink_algorithm(const struct weftlink_comm *comm,
+                                   const struct weftlink_collective *collective,
+                                   char *name,
+                                   size_t size);
+
+/**
+ * Plans a collective on buffers that stay valid until it is freed. This is itself a collective. If
+ * every rank's buffers are from weftlink_allocate, on one host, a direct form may be chosen.
+ */
+weftlink_result weftlink_persistent_create(const struct weftlink_comm *comm,
+                                           const struct weftlink_collective *collective,
+                                           struct weftlink_persistent **persistent);
+
+/**
+ * Starts it on what the input now holds. Its last request must have ended.
+ */
+weftlink_result weftlink_persistent_start(const struct weftlink_persistent *persistent,
+                                          weftlink_request *request);
+
+/**
+ * Frees it. A request of it runs on. NULL is ignored.
+ */
+weftlink_result weftlink_persistent_free(struct weftlink_persistent *persistent);
+
+/**
+ * The library's release, such as "1.2.3".
+ */
+const char *weftlink_version(void);
+
+/**
+ * Joins the job that the launcher or the WEFTLINK_ variables describe, or starts a job of one if
+ * they describe none. On failure `*comm` is NULL.
  */
 weftlink_result weftlink_init(struct weftlink_comm **comm);
 
 /**
- * Delivers what this rank has sent, cancels its receives, and frees the communicator, which no
- * other thread may be using. It is not a collective. NULL is ignored.
+ * The same, with options.
+ */
+weftlink_result weftlink_init_with(const struct weftlink_options *options,
+                                   struct weftlink_comm **comm);
+
+/**
+ * Makes the id of a new job, in the process that will be its rank 0. That process listens from now
+ * until it starts with the id, which starts one job. Of the options, which may be NULL, only
+ * `settings` and `one_host` count.
+ */
+weftlink_result weftlink_make_id(const struct weftlink_options *options, struct weftlink_id *id);
+
+/**
+ * Frees a communicator, which no other thread may be using. Freeing the last of a job's
+ * communicators, windows and persistent collectives delivers what this rank has sent, and cancels
+ * its receives. It is not a collective. NULL is ignored.
  */
 weftlink_result weftlink_finish(struct weftlink_comm *comm);
 
@@ -407,6 +892,48 @@ int weftlink_rank(const struct weftlink_comm *comm);
  * The number of ranks; or -1 for NULL.
  */
 int weftlink_size(const struct weftlink_comm *comm);
+
+/**
+ * Writes the name of the backend that carries messages to `rank`, or "self", into `size` bytes.
+ */
+weftlink_result weftlink_backend(const struct weftlink_comm *comm,
+                                 int rank,
+                                 char *name,
+                                 size_t size);
+
+/**
+ * Allocates zeroed memory that the other ranks of this host can map. A large message sent from it
+ * is copied once, by its receiver. It takes whole pages and a few system calls, so keep it.
+ */
+weftlink_result weftlink_allocate(size_t bytes, void **memory);
+
+/**
+ * Allocates zeroed memory on a GPU, whose runtime is loaded and started if need be.
+ */
+weftlink_result weftlink_allocate_on_gpu(weftlink_vendor vendor,
+                                         uint32_t ordinal,
+                                         size_t bytes,
+                                         void **memory);
+
+/**
+ * Frees what either of those gave. NULL is ignored.
+ */
+weftlink_result weftlink_free(void *memory);
+
+/**
+ * Counts the GPUs that this process may use. It loads and starts their runtime.
+ */
+weftlink_result weftlink_count_gpus(weftlink_vendor vendor, uint32_t *count);
+
+/**
+ * Says where an address lies. The ordinal of the host is 0. It loads no runtime.
+ */
+weftlink_result weftlink_locate(const void *address, weftlink_vendor *vendor, uint32_t *ordinal);
+
+/**
+ * Copies between buffers that lie apart, on the host or on one GPU, and waits for the end.
+ */
+weftlink_result weftlink_copy(void *target, const void *source, size_t bytes);
 
 /**
  * Sends a message, and returns when `data` may be reused. That may be only after the message has
@@ -429,7 +956,7 @@ weftlink_result weftlink_recv(const struct weftlink_comm *comm,
                               struct weftlink_status *status);
 
 /**
- * Starts a send. Operations advance only during calls on the communicator.
+ * Starts a send.
  */
 weftlink_result weftlink_start_send(const struct weftlink_comm *comm,
                                     const void *data,
@@ -449,6 +976,23 @@ weftlink_result weftlink_start_recv(const struct weftlink_comm *comm,
                                     weftlink_request *request);
 
 /**
+ * Waits for a message and describes it, without receiving it. `status` may be NULL.
+ */
+weftlink_result weftlink_probe(const struct weftlink_comm *comm,
+                               int source,
+                               uint64_t tag,
+                               struct weftlink_status *status);
+
+/**
+ * The same without waiting. `*found` becomes 1 if there is a message, and otherwise 0.
+ */
+weftlink_result weftlink_try_probe(const struct weftlink_comm *comm,
+                                   int source,
+                                   uint64_t tag,
+                                   int *found,
+                                   struct weftlink_status *status);
+
+/**
  * Waits for a request, and sets it to WEFTLINK_REQUEST_DONE whether it succeeds or fails.
  * `status` may be NULL, and means something only for a receive.
  */
@@ -463,6 +1007,21 @@ weftlink_result weftlink_wait(const struct weftlink_comm *comm,
 weftlink_result weftlink_wait_all(const struct weftlink_comm *comm,
                                   weftlink_request *requests,
                                   size_t count);
+
+/**
+ * Makes progress without waiting. If the request has ended, it does as weftlink_wait, so that
+ * `*request` is WEFTLINK_REQUEST_DONE.
+ */
+weftlink_result weftlink_test(const struct weftlink_comm *comm,
+                              weftlink_request *request,
+                              struct weftlink_status *status);
+
+/**
+ * Gives a request up, and sets it to WEFTLINK_REQUEST_DONE. Its buffers are then free. It may have
+ * ended already, and a message that it took is then lost. Cancelling a collective fails it, and the
+ * later ones of its communicator, on every rank.
+ */
+weftlink_result weftlink_cancel(const struct weftlink_comm *comm, weftlink_request *request);
 
 /**
  * The message of this thread's last failed call, or "". It lasts until the next one fails.
@@ -489,6 +1048,89 @@ weftlink_result weftlink_get_rail_counters(const struct weftlink_comm *comm,
  * starts from now on, so that they can be matched with the program's own. It is 0 at first.
  */
 void weftlink_set_trace_label(uint64_t label);
+
+/**
+ * Makes a window in which this rank has `bytes` bytes. It is a collective, and the ranks' lengths
+ * may differ.
+ */
+weftlink_result weftlink_window_create(const struct weftlink_comm *comm,
+                                       size_t bytes,
+                                       struct weftlink_window **window);
+
+/**
+ * Frees a window. It is not a collective, so call a barrier first. NULL is ignored.
+ */
+weftlink_result weftlink_window_free(struct weftlink_window *window);
+
+/**
+ * Gives the length of a rank's part.
+ */
+weftlink_result weftlink_window_bytes(const struct weftlink_window *window,
+                                      int rank,
+                                      size_t *bytes);
+
+/**
+ * Copies `data` to `offset` in a rank's part. It returns when `data` may be reused; the bytes are
+ * sure to be there after a flush.
+ */
+weftlink_result weftlink_put(const struct weftlink_window *window,
+                             const void *data,
+                             size_t bytes,
+                             int rank,
+                             size_t offset);
+
+/**
+ * Fills `buffer` from `offset` in a rank's part.
+ */
+weftlink_result weftlink_get(const struct weftlink_window *window,
+                             void *buffer,
+                             size_t bytes,
+                             int rank,
+                             size_t offset);
+
+/**
+ * Starts a put.
+ */
+weftlink_result weftlink_start_put(const struct weftlink_window *window,
+                                   const void *data,
+                                   size_t bytes,
+                                   int rank,
+                                   size_t offset,
+                                   weftlink_request *request);
+
+/**
+ * Starts a get.
+ */
+weftlink_result weftlink_start_get(const struct weftlink_window *window,
+                                   void *buffer,
+                                   size_t bytes,
+                                   int rank,
+                                   size_t offset,
+                                   weftlink_request *request);
+
+/**
+ * Adds to the 64-bit word at `offset`, a multiple of 8, and gives its earlier value.
+ */
+weftlink_result weftlink_fetch_add(const struct weftlink_window *window,
+                                   uint64_t addend,
+                                   int rank,
+                                   size_t offset,
+                                   uint64_t *earlier);
+
+/**
+ * Stores `desired` in that word if it holds `expected`, and gives its earlier value either way.
+ */
+weftlink_result weftlink_compare_swap(const struct weftlink_window *window,
+                                      uint64_t expected,
+                                      uint64_t desired,
+                                      int rank,
+                                      size_t offset,
+                                      uint64_t *earlier);
+
+/**
+ * Waits until every put that this rank has started to `rank` can be seen there.
+ */
+weftlink_result weftlink_flush(const struct weftlink_window *window, int rank);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,9 +1,9 @@
 //! Starting and finishing.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 
-use weftlink::{Builder, Communicator};
+use weftlink::{Builder, Communicator, Error, JobId, Reach};
 
 use crate::arguments::{self, bad, communicator, free, give};
 use crate::result::{Failed, boundary};
@@ -18,6 +18,28 @@ impl weftlink_comm {
     }
 }
 
+/// The length of a weftlink_id.
+pub const WEFTLINK_ID_BYTES: usize = 128;
+
+/// What the ranks of one job need to meet. Any host can read a copy of its bytes. Whoever has them
+/// can join that job, so pass them as you would a password.
+#[repr(C)]
+pub struct weftlink_id {
+    /// Opaque, and with a version.
+    pub bytes: [u8; WEFTLINK_ID_BYTES],
+}
+
+/// Puts the `bytes` at every rank's `mine` into `all`, in order of rank, and returns 0. Any other
+/// result fails the start.
+pub type weftlink_allgather_callback = Option<
+    unsafe extern "C" fn(
+        mine: *const c_void,
+        all: *mut c_void,
+        bytes: usize,
+        context: *mut c_void,
+    ) -> c_int,
+>;
+
 /// How to start. Zeros are the defaults.
 #[repr(C)]
 pub struct weftlink_options {
@@ -29,6 +51,23 @@ pub struct weftlink_options {
     /// If it is not 0, the program promises that no two threads ever use the job's handles at once,
     /// as with MPI_THREAD_SERIALIZED. Its calls then take no lock.
     pub single_threaded: c_int,
+    /// NULL, or an id from weftlink_make_id(). The job is then the id's, and not the launcher's.
+    pub id: *const weftlink_id,
+    /// NULL, or the program's own allgather, in place of an id. weftlink_init_with() calls it twice
+    /// on every rank, on the caller's thread. No timeout applies to it.
+    pub allgather: weftlink_allgather_callback,
+    /// What `allgather` is given.
+    pub context: *mut c_void,
+    /// With an id or an allgather: this process's rank, from 0.
+    pub rank: c_int,
+    /// With an id or an allgather: the number of ranks.
+    pub ranks: c_int,
+    /// If it is not 0, strangers may read the id or the allgather's bytes on their way. Every rank
+    /// then needs WEFTLINK_SECRET or the user's key file too.
+    pub public_channel: c_int,
+    /// For weftlink_make_id(). If it is not 0, every rank will be on this host, and rank 0 listens on
+    /// nothing that another host can reach.
+    pub one_host: c_int,
 }
 
 /// The library's release, such as "1.2.3".
@@ -63,6 +102,38 @@ unsafe fn builder_with(mut settings: *const *const c_char) -> Result<Builder, Fa
     Ok(builder)
 }
 
+/// # Safety
+/// The options are as their comments say.
+unsafe fn start(options: &weftlink_options) -> Result<Communicator, Failed> {
+    // SAFETY: the caller's promise.
+    let (mut builder, id) = unsafe { (builder_with(options.settings)?, options.id.as_ref()) };
+    if options.public_channel != 0 {
+        builder = builder.public_channel();
+    }
+    let rank = arguments::rank(options.rank)?;
+    let ranks = usize::try_from(options.ranks).map_err(|_| bad("options.ranks is negative"))?;
+    Ok(match (id, options.allgather) {
+        (Some(_), Some(_)) => return Err(bad("options has both an id and an allgather")),
+        (None, None) if rank != 0 || ranks != 0 => {
+            return Err(bad("options.rank and options.ranks need an id or an allgather"));
+        }
+        (None, None) => builder.init()?,
+        (Some(id), None) => builder.init_from_id(
+            &JobId::from_bytes(&id.bytes).map_err(Error::from)?,
+            rank,
+            ranks,
+        )?,
+        (None, Some(allgather)) => builder.init_from_allgather(rank, ranks, |mine, all| {
+            let (from, to) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
+            // SAFETY: the caller's promise, and `all` has that many bytes for each rank.
+            match unsafe { allgather(from, to, mine.len(), options.context) } {
+                0 => Ok(()),
+                result => Err(format!("it returned {result}")),
+            }
+        })?,
+    })
+}
+
 /// The same, with options.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_init_with(
@@ -73,11 +144,33 @@ pub unsafe extern "C" fn weftlink_init_with(
     boundary(|| unsafe {
         give(("comm", comm), null_mut(), || {
             let options = arguments::sized("options", options)?.as_ref();
-            let world = builder_with(options.settings)?.init()?;
+            let world = start(options)?;
             if options.single_threaded != 0 {
                 world.channel().endpoint().assume_one_thread();
             }
             Ok(weftlink_comm::new(world))
+        })
+    })
+}
+
+/// Makes the id of a new job, in the process that will be its rank 0. That process listens from now
+/// until it starts with the id, which starts one job. Of the options, which may be NULL, only
+/// `settings` and `one_host` count.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftlink_make_id(
+    options: *const weftlink_options,
+    id: *mut weftlink_id,
+) -> weftlink_result {
+    // SAFETY: the caller's pointers are valid during the call.
+    boundary(|| unsafe {
+        give(("id", id), weftlink_id { bytes: [0; WEFTLINK_ID_BYTES] }, || {
+            let (mut builder, mut reach) = (Builder::new(), Reach::AnyHost);
+            if !options.is_null() {
+                let options = arguments::sized("options", options)?.as_ref();
+                builder = builder_with(options.settings)?;
+                reach = if options.one_host != 0 { Reach::ThisHost } else { reach };
+            }
+            Ok(weftlink_id { bytes: builder.make_id(reach)?.to_bytes() })
         })
     })
 }

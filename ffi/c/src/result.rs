@@ -62,12 +62,15 @@ impl From<Error> for Failed {
     #[cold]
     fn from(error: Error) -> Self {
         let code = match &error {
-            Error::RankOutOfRange { .. } => WEFTLINK_ERROR_RANK,
+            Error::RankOutOfRange { .. } | Error::StartUp(StartUpError::NoSuchRank { .. }) => {
+                WEFTLINK_ERROR_RANK
+            }
             Error::Argument(_)
             | Error::Length(_)
             | Error::UnsupportedOp(_)
             | Error::OutsideWindow { .. }
             | Error::Misaligned { .. }
+            | Error::StartUp(StartUpError::BadId { .. })
             | Error::StaleRequest => WEFTLINK_ERROR_ARGUMENT,
             Error::System(cause) if cause.kind() == ErrorKind::Invalid => WEFTLINK_ERROR_ARGUMENT,
             Error::Mismatch(_) => WEFTLINK_ERROR_MISMATCH,
@@ -76,7 +79,8 @@ impl From<Error> for Failed {
             Error::Abandoned { .. } | Error::WindowClosed { .. } | Error::Cancelled(_) => {
                 WEFTLINK_ERROR_ABANDONED
             }
-            Error::Timeout { .. } | Error::StartUp(StartUpError::Timeout { .. }) => {
+            Error::Timeout { .. }
+            | Error::StartUp(StartUpError::Timeout { .. } | StartUpError::LauncherTimeout { .. }) => {
                 WEFTLINK_ERROR_TIMEOUT
             }
             Error::Setting(_) => WEFTLINK_ERROR_SETTING,

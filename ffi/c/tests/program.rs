@@ -17,7 +17,7 @@ fn compile() -> TempDir {
     std::os::unix::fs::symlink(built, &library).unwrap();
     let mut compiler = Command::new("cc");
     compiler.args(["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-I"]);
-    let sources = ["main.c", "messages.c", "collectives.c", "memory.c"];
+    let sources = ["main.c", "messages.c", "collectives.c", "memory.c", "embedding.c"];
     let sources = sources.map(|name| package.join("tests/program").join(name));
     compiler.arg(package.join("include")).args(sources).arg(library).arg("-g");
     compiler.arg("-Wl,-rpath,$ORIGIN").arg("-o").arg(folder.path().join("program"));
@@ -27,6 +27,7 @@ fn compile() -> TempDir {
 
 fn prepared(mut command: Command) -> Command {
     command.env_clear().env("WEFTLINK_TIMEOUT", "60").stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.env("WEFTLINK_SECRET", "the secret of this test");
     command.env("PATH", std::env::var_os("PATH").unwrap_or_default());
     command
 }
@@ -44,7 +45,7 @@ fn assert_passes(backend: &str, ranks: usize, rank: impl Fn() -> Command) {
     let start = |number: usize| {
         let mut command = rank();
         command.env("WEFTLINK_RANK", number.to_string()).env("WEFTLINK_SIZE", ranks.to_string());
-        command.env("WEFTLINK_ROOT", &root).env("WEFTLINK_SECRET", "the secret of this test");
+        command.env("WEFTLINK_ROOT", &root);
         command.env("WEFTLINK_BACKEND", backend).spawn().unwrap()
     };
     let job: Vec<_> = (0..ranks).map(start).collect();

@@ -17,7 +17,7 @@ void check(int holds, const char *what, const char *file, int line);
 #define FAILS(call, code, text) CHECK((call) == (code) && strstr(weftlink_last_error(), text))
 #define BAD(call, text) FAILS(call, WEFTLINK_ERROR_ARGUMENT, text)
 
-void messages(void), probes(void), counters(void), threads(void), bad_arguments(void);
+void messages(void), probes(void), counters(void), threads(void), bad_arguments(void), embedding(void);
 void collectives(void), rooted(void), operations(void), varying(void), in_flight(void), communicators(void);
 void windows(void), host_memory(void), device_memory(weftlink_vendor vendor);
 

@@ -54,6 +54,7 @@ int main(int argc, char **argv) {
     varying();
     in_flight();
     communicators();
+    embedding();
     windows();
     host_memory();
     if (!strcmp(mode, "cuda")) device_memory(WEFTLINK_CUDA);
