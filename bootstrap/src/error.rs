@@ -20,7 +20,7 @@ pub enum Error {
     /// Some of the start-up variables are set, but not all.
     #[error(
         "{} must be set too; start the program with `weftlink run`, or give every rank \
-         WEFTLINK_RANK, WEFTLINK_SIZE, WEFTLINK_ROOT and WEFTLINK_SECRET",
+         WEFTLINK_RANK, WEFTLINK_SIZE and WEFTLINK_ROOT",
         missing.join(" and ")
     )]
     Incomplete {
@@ -41,7 +41,7 @@ pub enum Error {
         name_ranks(missing, *more),
         if *wrong_secret {
             "a process with the wrong secret was turned away, so check that every rank has the \
-             same WEFTLINK_SECRET"
+             same WEFTLINK_SECRET or key file"
         } else {
             "check that every rank was started, or raise WEFTLINK_TIMEOUT"
         }
@@ -61,7 +61,8 @@ pub enum Error {
     /// The root did not answer before the timeout.
     #[error(
         "start-up timed out after {after:?}: cannot reach rank 0 at {root}: {cause}; check that it \
-         is running and that WEFTLINK_ROOT names its host, or raise WEFTLINK_TIMEOUT"
+         is running, that WEFTLINK_ROOT, if it is set, names its host, and that no firewall is in \
+         the way (see WEFTLINK_PORTS), or raise WEFTLINK_TIMEOUT"
     )]
     Unreachable {
         /// The root's address.
@@ -69,6 +70,13 @@ pub enum Error {
         /// This rank's timeout.
         after: Duration,
         /// Why the last attempt failed.
+        cause: String,
+    },
+
+    /// What should tell where the root listens cannot be used.
+    #[error("cannot use rank 0's contact: {cause}")]
+    BadContact {
+        /// Why, and the remedy.
         cause: String,
     },
 
@@ -102,8 +110,8 @@ pub enum Error {
 
     /// This rank and the root have different secrets.
     #[error(
-        "wrong secret: rank 0 at {root} has another; give every rank the same WEFTLINK_SECRET, and \
-         each job its own WEFTLINK_ROOT"
+        "wrong secret: rank 0 at {root} has another; give every rank the same WEFTLINK_SECRET or \
+         key file, and each job its own WEFTLINK_ROOT"
     )]
     WrongSecret {
         /// The root's address.
@@ -171,6 +179,62 @@ pub enum Error {
     /// The system refused something that start-up needs.
     #[error(transparent)]
     System(#[from] weftlink_transport::Error),
+
+    /// The user's key file cannot be used.
+    #[error("the key file {path} {cause}. WEFTLINK_SECRET or WEFTLINK_KEY_FILE can take its place")]
+    KeyFile {
+        /// Where it is.
+        path: String,
+        /// What is wrong with it.
+        cause: String,
+    },
+
+    /// The launcher cannot be asked, or its answer makes no sense.
+    #[error("cannot start through the launcher's {launcher}: {cause}")]
+    Launcher {
+        /// The interface that failed.
+        launcher: &'static str,
+        /// How it failed.
+        cause: String,
+    },
+
+    /// The launcher did not answer in time, and did not say whom it was waiting for.
+    #[error(
+        "start-up timed out after {after:?} waiting for the launcher's {launcher}; check that \
+         every rank starts Weftlink, or raise WEFTLINK_TIMEOUT"
+    )]
+    LauncherTimeout {
+        /// The interface that was silent.
+        launcher: &'static str,
+        /// This rank's timeout.
+        after: Duration,
+    },
+
+    /// A job's id cannot be used.
+    #[error("the job's id is not valid: {cause}; give every rank a new id that rank 0 has made")]
+    BadId {
+        /// What is wrong with it.
+        cause: String,
+    },
+
+    /// The program's own allgather failed, or gave a wrong result.
+    #[error("the program's allgather failed: {cause}")]
+    Allgather {
+        /// What it said, or what was wrong.
+        cause: String,
+    },
+
+    /// The rank or size that start-up was given is out of range.
+    #[error(
+        "there is no rank {rank} of {size}: ranks count from 0, and a job has 1 to {} of them",
+        crate::MAX_RANKS
+    )]
+    NoSuchRank {
+        /// The rank.
+        rank: usize,
+        /// The size.
+        size: usize,
+    },
 }
 
 impl Error {

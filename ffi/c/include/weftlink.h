@@ -19,6 +19,11 @@
 #define WEFTLINK_NO_COLOUR 18446744073709551615ull
 
 /**
+ * The length of a weftlink_id.
+ */
+#define WEFTLINK_ID_BYTES 128
+
+/**
  * As the source of a receive, any rank.
  */
 #define WEFTLINK_ANY_SOURCE -1
@@ -154,6 +159,23 @@ typedef struct weftlink_collective {
 typedef uint64_t weftlink_request;
 
 /**
+ * What the ranks of one job need to meet. Any host can read a copy of its bytes. Whoever has them
+ * can join that job, so pass them as you would a password.
+ */
+typedef struct weftlink_id {
+  /**
+   * Opaque, and with a version.
+   */
+  uint8_t bytes[WEFTLINK_ID_BYTES];
+} weftlink_id;
+
+/**
+ * Puts the `bytes` at every rank's `mine` into `all`, in order of rank, and returns 0. Any other
+ * result fails the start.
+ */
+typedef int (*weftlink_allgather_callback)(const void *mine, void *all, size_t bytes, void *context);
+
+/**
  * How to start. Zeros are the defaults.
  */
 typedef struct weftlink_options {
@@ -171,6 +193,37 @@ typedef struct weftlink_options {
    * as with MPI_THREAD_SERIALIZED. Its calls then take no lock.
    */
   int single_threaded;
+  /**
+   * NULL, or an id from weftlink_make_id(). The job is then the id's, and not the launcher's.
+   */
+  const struct weftlink_id *id;
+  /**
+   * NULL, or the program's own allgather, in place of an id. weftlink_init_with() calls it twice
+   * on every rank, on the caller's thread. No timeout applies to it.
+   */
+  weftlink_allgather_callback allgather;
+  /**
+   * What `allgather` is given.
+   */
+  void *context;
+  /**
+   * With an id or an allgather: this process's rank, from 0.
+   */
+  int rank;
+  /**
+   * With an id or an allgather: the number of ranks.
+   */
+  int ranks;
+  /**
+   * If it is not 0, strangers may read the id or the allgather's bytes on their way. Every rank
+   * then needs WEFTLINK_SECRET or the user's key file too.
+   */
+  int public_channel;
+  /**
+   * For weftlink_make_id(). If it is not 0, every rank will be on this host, and rank 0 listens on
+   * nothing that another host can reach.
+   */
+  int one_host;
 } weftlink_options;
 
 /**
@@ -815,6 +868,13 @@ weftlink_result weftlink_init(struct weftlink_comm **comm);
  */
 weftlink_result weftlink_init_with(const struct weftlink_options *options,
                                    struct weftlink_comm **comm);
+
+/**
+ * Makes the id of a new job, in the process that will be its rank 0. That process listens from now
+ * until it starts with the id, which starts one job. Of the options, which may be NULL, only
+ * `settings` and `one_host` count.
+ */
+weftlink_result weftlink_make_id(const struct weftlink_options *options, struct weftlink_id *id);
 
 /**
  * Frees a communicator, which no other thread may be using. Freeing the last of a job's
