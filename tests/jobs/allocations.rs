@@ -40,9 +40,9 @@ fn assert_none_once_warm(round: impl Fn(&Communicator)) {
             Job::new(size, fabric).run(|world| {
                 // Or the last barrier's links would be made while a slower rank still counts.
                 world.barrier().unwrap();
-                // Each rank is late once, so that the others have slept and it has met messages
-                // that came before their receives.
-                for late in 0..size {
+                // Each rank is late, so that the others have slept and it has met messages that
+                // came before their receives. The second time, spare links are seen to have closed.
+                for late in (0..size).chain(0..size) {
                     if world.rank() == late {
                         std::thread::sleep(std::time::Duration::from_millis(20));
                     }
