@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where the comparison installs the library, as a user would.
 STAGE := $(TARGET_DIR)/stage
 
-.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-rails test-ofi test-verbs test-valgrind compare compare-nccl
+.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-hosts test-rails test-ofi test-verbs test-valgrind compare compare-nccl
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -28,7 +28,8 @@ header: ## generate ffi/c/include/weftlink.h again
 # Downloads, links and waits leave a core idle, so stages overlap. The emulated guest has to be alone.
 test: ## the lints, and a sample of every kind of test
 	scripts/side-by-side 'test-programs lint test-example' 'test-install test-loom test-aarch64'
-	scripts/side-by-side 'test-rust test-valgrind' 'test-tracing test-mpi test-rails test-ofi'
+	scripts/side-by-side 'test-rust test-valgrind test-hosts' \
+		'test-launchers test-tracing test-mpi test-rails test-ofi'
 	scripts/side-by-side 'test-verbs'
 
 test-long: export WEFTLINK_TEST_LONG = 1
@@ -66,6 +67,12 @@ test-aarch64: ## the kernel, layout and ring tests on aarch64, under qemu-user
 
 test-mpi: test-programs ## every collective beside Open MPI's, exactly, on integers
 	scripts/test-mpi "$(TARGET_DIR)/debug"
+
+test-launchers: test-programs ## jobs under real mpirun, mpiexec, torchrun and Slurm
+	scripts/test-launchers "$(TARGET_DIR)/debug"
+
+test-hosts: test-programs ## jobs on several hosts in network namespaces, in containers, and of 256 ranks
+	scripts/test-hosts "$(TARGET_DIR)/debug"
 
 test-rails: test-programs ## two ranks on TCP in network namespaces, whose rails fail and return
 	scripts/require /usr/share/doc/iproute2:iproute2
