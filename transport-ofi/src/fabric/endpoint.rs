@@ -215,6 +215,13 @@ impl Endpoint {
         unsafe { close(self.regions.remove(registration.index)) };
     }
 
+    /// Closes only the regions. The rest stays open, and idle because nothing polls it.
+    pub(super) fn abandon(&mut self) {
+        (self.raw, self.queue, self.read_queue, self.peers, self.domain, self.fabric) =
+            Default::default();
+        self.close();
+    }
+
     /// Returns whether the provider has let go of all buffers. A second call does nothing.
     pub(super) fn close(&mut self) -> bool {
         let mut endpoint = std::mem::take(&mut self.raw);

@@ -150,6 +150,7 @@ impl<Note> Fabric<Note> {
                 Action::Atomic(operation) => self.post_atomic(to, &transfer, operation, slot),
             }
         };
+        self.has_transferred = true;
         self.occupy(slot, note, "start a one-sided operation", status)
     }
 

@@ -80,6 +80,9 @@ pub(crate) struct Profile {
     /// When `ofi_rxm` closes a connection that has its own receives, it frees it, and then posts a
     /// receive to it for each message that it had not yet seen.
     pub(super) must_drain_to_close: bool,
+    /// `tcp` under `ofi_rxm` frees a read twice if it is closed while the answer is arriving. Long
+    /// frames are fetched by such reads.
+    pub(super) cannot_close_in_a_read: bool,
     pub(crate) needs_local_region: bool,
     /// Whether remote completion data has room for both a link and a value.
     pub(crate) has_wide_notifications: bool,
@@ -151,6 +154,7 @@ impl Profile {
             has_label_apart: is_host_only && has_wide_data,
             loses_transfers,
             must_drain_to_close: family == Family::Hardware && provider.ends_with("ofi_rxm"),
+            cannot_close_in_a_read: is_fetched,
             one_sided,
             pulls,
             pulls_from_siblings: offer.library.version() == "1.17",

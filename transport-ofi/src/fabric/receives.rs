@@ -91,6 +91,19 @@ impl<Note> Fabric<Note> {
         self.free.push(slot);
     }
 
+    /// Takes all receives back for good. Returns false if a frame that has begun still holds one.
+    pub(super) fn withdraw_receives(&mut self) -> bool {
+        (self.profile.receives, self.receives.wanted) = (0, 0);
+        let is_receive = |using: &Use<Note>| matches!(using, Use::Receive);
+        for slot in (0..self.uses.len()).filter(|&slot| is_receive(&self.uses[slot])) {
+            let (raw, context) = (self.endpoint.raw, self.slots.context(Slot(slot)));
+            // SAFETY: the endpoint is open. A receive that has ended is not found.
+            unsafe { call!((*raw).ops, cancel(raw.cast(), context)) };
+        }
+        self.discard_completions();
+        !self.uses.iter().any(is_receive)
+    }
+
     /// Adds receives if nothing has arrived for a while, and the peers could be holding all.
     pub(crate) fn guard_receives(&mut self) {
         let at_risk = self.profile.receives_at_risk;

@@ -134,8 +134,9 @@ unsafe impl Send for OfiTransport {}
 
 // SAFETY: messages go through the fabric's own slots. The provider checks peers' accesses against
 // their regions, a post that gave it a user's buffer ends only when it says so, and dropping closes
-// the endpoint. Where that would not stop a transfer, none is offered. `REVOKE` and `ABORT`
-// are claimed only where every transfer is a pull, which ends within its call and checks a lease.
+// the endpoint, or leaves one that works only when polled. Where that would not stop a transfer,
+// none is offered. `REVOKE` and `ABORT` are claimed only where every transfer is a pull, which ends
+// within its call and checks a lease.
 unsafe impl Transport for OfiTransport {
     fn attributes(&self) -> &Attributes {
         &self.attributes
