@@ -24,7 +24,10 @@ pub(crate) fn join(
 ) -> Result<(Tree, Vec<IpAddr>, Route), Error> {
     let (mut root, route, listener, answer) = loop {
         let (connection, called) = call(job, root, deadline)?;
-        let route = Route { from: connection.local_ip(), to: called.ip().to_canonical() };
+        let route = Route {
+            from: connection.local_ip(),
+            to: SocketAddr::new(called.ip().to_canonical(), called.port()),
+        };
         let listener = listen(job, route.from);
         let port = listener.iter().flat_map(TcpListener::local_addr).next().map(|it| it.port());
         let mut root = Neighbour { rank: 0, connection };

@@ -8,7 +8,7 @@ use crate::call::Callee;
 use crate::deadline::Deadline;
 use crate::handshake::NO_TAG;
 use crate::lobby::Lobby;
-use crate::network::{Host, Route};
+use crate::network::{self, Host, Route};
 use crate::tree::Tree;
 use crate::{Contact, Error, Job, MAX_RANKS, MAX_SHARE_BYTES, RootListener, member, root, socket};
 
@@ -81,7 +81,7 @@ impl Rendezvous {
         }
         let host = Host::current();
         let (tree, networks, from) = root::gather(job, lobby, &host, deadline)?;
-        Self::settle(tree, &host, &networks, Route { from, to: from })
+        Self::settle(tree, &host, &networks, Route { from, to: (from, 0).into() })
     }
 
     fn call(job: &Job, root: &Callee<'_>, deadline: Deadline) -> Result<Self, Error> {
@@ -96,7 +96,9 @@ impl Rendezvous {
         networks: &[IpAddr],
         route: Route,
     ) -> Result<Self, Error> {
-        let local_ip = host.choose(networks, route, |share| tree.allgather(share))?;
+        let local_ip = network::choose(&host.ways_to(networks, route), route.from, |share| {
+            tree.allgather(share)
+        })?;
         Ok(Self { tree: Ok(tree), local_ip, is_on_one_host: networks.is_empty() })
     }
 

@@ -1,12 +1,19 @@
 //! Shared memory where a container restricts it, and what it leaves behind.
 
 use std::collections::BTreeSet;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 
 use libc::{c_long, sock_filter};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 use weftlink::{Communicator, Error, SharedBuffer};
 
-use crate::harness::{Fabric, Job, side_channel};
+use crate::harness::{Fabric, Job, make_progress, side_channel};
 use crate::messages::transfer_every_length;
 
 /// Makes a system call fail with EPERM, on this thread and on those that it starts.
@@ -66,6 +73,62 @@ fn shm_works_without_process_vm_readv() {
 #[test]
 fn shm_works_without_membarrier() {
     check_without(libc::SYS_membarrier);
+}
+
+#[test]
+fn ranks_that_are_denied_a_shared_memory_link_use_tcp() {
+    let job = Job::new(2, Fabric::Shm).variables(|variables| {
+        variables.insert("WEFTLINK_BACKEND", "shm,tcp".to_owned());
+    });
+    job.run(|world| {
+        deny(libc::SYS_memfd_create);
+        let mut sums = vec![world.rank() as u64 + 1; 100_000];
+        world.allreduce_in_place(&mut sums, weftlink::Op::Sum).unwrap();
+        assert!(sums.iter().all(|&sum| sum == 3));
+        let rails = world.counters(1 - world.rank()).unwrap().rails;
+        assert_eq!(rails[0].device, "tcp/lo");
+    });
+}
+
+/// Fills this user's allowance of descriptors that are on their way, until the sockets are dropped.
+fn hoard_descriptors_in_flight() -> (UnixDatagram, UnixDatagram) {
+    // Root is exempt. Other processes have a higher limit, and so notice nothing.
+    let effective = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective, ..capabilities(None).unwrap() }).unwrap();
+    setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
+    let (sockets, file) =
+        (UnixDatagram::pair().unwrap(), std::fs::File::open("/dev/null").unwrap());
+    let pass = || {
+        let (mut space, files) = ([MaybeUninit::uninit(); 1024], [file.as_fd(); 100]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
+        sendmsg(&sockets.0, &[IoSlice::new(&[0])], &mut control, SendFlags::DONTWAIT)
+    };
+    let refusal = std::iter::repeat_with(pass).find_map(Result::err);
+    assert_eq!(refusal, Some(rustix::io::Errno::TOOMANYREFS));
+    sockets
+}
+
+#[test]
+fn a_link_waits_while_too_many_descriptors_are_on_their_way() {
+    Job::new(2, Fabric::Shm).run(|world| {
+        if world.rank() == 0 {
+            let hoard = hoard_descriptors_in_flight();
+            let request = world.start_send(vec![7u8], 1, 0);
+            (0..100).for_each(|_| make_progress(&world));
+            drop(hoard);
+            request.wait().0.unwrap();
+        } else {
+            // A receive would make a link from this end.
+            side_channel::wait_until(|| {
+                make_progress(&world);
+                world.counters(0).unwrap().unmatched_messages > 0
+            });
+            let mut received = [0u8];
+            world.recv(&mut received, 0, 0).unwrap();
+            assert_eq!(received, [7]);
+        }
+    });
 }
 
 fn entries(folder: &str) -> BTreeSet<PathBuf> {

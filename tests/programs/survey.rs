@@ -1,15 +1,15 @@
 //! Runs a checked allreduce and all-to-all, and prints what each rank's counters say of them.
 //!
 //! Usage: `survey BYTES [FILE]`. The bytes are those of a whole buffer. With a file, a rank that has
-//! printed stays until it exists.
+//! printed stays until it exists. With `ID_FILE` set, the ranks meet by an id that they pass in it.
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use weftlink::transport::settings::parse_bytes;
-use weftlink::{Communicator, Op, SharedBuffer};
+use weftlink::{Builder, Communicator, JobId, Op, Reach, SharedBuffer};
 
 /// `RANK=DEVICE` for each peer that a message has been sent to.
 fn links(world: &Communicator) -> weftlink::Result<String> {
@@ -42,8 +42,28 @@ fn check_alltoall(world: &Communicator, count: usize) -> weftlink::Result<()> {
     Ok(())
 }
 
+fn join() -> weftlink::Result<Communicator> {
+    let Some(file) = std::env::var_os("ID_FILE").map(PathBuf::from) else {
+        return weftlink::init();
+    };
+    let [rank, size] = ["WEFTLINK_RANK", "WEFTLINK_SIZE"]
+        .map(|name| std::env::var(name).expect(name).parse().expect(name));
+    if rank == 0 {
+        let (id, draft) = (Builder::new().make_id(Reach::AnyHost)?, file.with_extension("draft"));
+        std::fs::write(&draft, id.to_bytes()).and_then(|()| std::fs::rename(draft, &file)).unwrap();
+    }
+    wait_for(&file);
+    Builder::new().init_from_id(&JobId::from_bytes(&std::fs::read(file).unwrap())?, rank, size)
+}
+
+fn wait_for(file: &Path) {
+    while !file.exists() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
 fn run(bytes: usize, stop_file: Option<&Path>) -> weftlink::Result<()> {
-    let world = weftlink::init()?;
+    let world = join()?;
     let (rank, size) = (world.rank(), world.size() as u64);
     let multiples = |factor| (1..=bytes as u64 / 8).map(move |number| number * factor);
     let mut sums = Vec::from_iter(multiples(rank as u64 + 1));
@@ -56,9 +76,7 @@ fn run(bytes: usize, stop_file: Option<&Path>) -> weftlink::Result<()> {
     // In one write, for the ranks may share a file.
     std::io::stdout().write_all(report.as_bytes()).expect("stdout is open");
     world.barrier()?;
-    while stop_file.is_some_and(|file| !file.exists()) {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    stop_file.into_iter().for_each(wait_for);
     Ok(())
 }
 

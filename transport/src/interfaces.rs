@@ -5,8 +5,6 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use if_addrs::IfAddr;
-
 use crate::settings::{Settings, parse_duration};
 use crate::{Device, Error, ErrorKind, Result, Usage, choose_devices};
 
@@ -21,38 +19,12 @@ pub fn tcp_timeout(settings: &Settings) -> Result<Duration> {
     Ok(limit.unwrap_or(Duration::from_secs(30)))
 }
 
-/// One of this host's addresses, and how many of its bits its neighbours share.
-#[derive(Clone, Copy, Debug)]
-pub struct Subnet {
-    pub ip: IpAddr,
-    pub prefix: u8,
-    pub is_up: bool,
-}
-
-impl Subnet {
-    pub fn contains(self, ip: IpAddr) -> bool {
-        let shared_bits = match (self.ip, ip) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        shared_bits >= self.prefix.into()
-    }
-}
-
 fn addresses() -> Result<Vec<if_addrs::Interface>> {
     if_addrs::get_if_addrs().map_err(|cause| Error::system("list the network interfaces", cause))
 }
 
-pub fn subnets() -> Result<Vec<Subnet>> {
-    let subnet = |address: if_addrs::Interface| {
-        let prefix = match &address.addr {
-            IfAddr::V4(it) => it.prefixlen,
-            IfAddr::V6(it) => it.prefixlen,
-        };
-        Subnet { ip: address.ip(), prefix, is_up: address.is_oper_up() }
-    };
-    Ok(addresses()?.into_iter().map(subnet).collect())
+pub fn own_ips() -> Result<Vec<IpAddr>> {
+    Ok(addresses()?.iter().map(if_addrs::Interface::ip).collect())
 }
 
 /// The addresses that other hosts should try, the likeliest and fastest first. They are those of

@@ -1,9 +1,14 @@
 //! Choosing the backend and the devices that lead to a peer, and starting links through them.
 
+use weftlink_transport::ErrorKind;
+
+use super::lane::{LOOPBACK, Lane};
 use super::peer::{self, Peer, State};
 use super::{Endpoint, PeerId, rails};
 use crate::wire::Place;
 use crate::{Address, Result};
+
+const FIRST_LANE: usize = LOOPBACK + 1;
 
 impl Endpoint {
     /// The lane that a peer's matched traffic has, or would get.
@@ -12,13 +17,17 @@ impl Endpoint {
         if peer.state == State::Ready {
             return Ok(peer.lane);
         }
-        Ok(self.routes(peer)?.iter().map(|&(lane, _)| lane).fold(usize::MAX, usize::min))
+        Ok(self
+            .routes(peer, FIRST_LANE)?
+            .iter()
+            .map(|&(lane, _)| lane)
+            .fold(usize::MAX, usize::min))
     }
 
     /// For each rail of the best backend that reaches a peer, our lane and the peer's address.
-    fn routes<'a>(&self, peer: &'a Peer) -> Result<Vec<(usize, &'a [u8])>> {
+    /// Backends before the lane `first` are passed over.
+    fn routes<'a>(&self, peer: &'a Peer, mut first: usize) -> Result<Vec<(usize, &'a [u8])>> {
         let theirs = || peer.address.iter().flat_map(Address::lanes);
-        let mut first = 1;
         let backends = self.lanes[first..].chunk_by(|a, b| a.backend == b.backend);
         for lanes in backends.clone() {
             let theirs = theirs().filter(|lane| lane.backend == lanes[0].backend.as_bytes());
@@ -60,12 +69,26 @@ impl Endpoint {
         };
         self.core.ops.stirred = true;
         let (mut started, mut failure) = (Vec::new(), None);
-        let routes = self.routes(peer).map_err(|error| failure = Some(error)).unwrap_or_default();
-        for (rail, &(lane, address)) in routes.iter().enumerate() {
-            match self.lanes[lane].transport.connect(address) {
-                Ok(link) => started.push((lane, link, Place::new(rail, routes.len()))),
-                Err(cause) => failure = Some(peer.lost(cause)),
+        let mut routes = self
+            .routes(peer, FIRST_LANE)
+            .map_err(|error| failure = Some(error))
+            .unwrap_or_default();
+        while let Some(&(tried, _)) = routes.first() {
+            let mut is_denied = true;
+            for (rail, &(lane, address)) in routes.iter().enumerate() {
+                let link = self.lanes[lane].transport.connect(address);
+                is_denied &= link.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::System);
+                match link {
+                    Ok(link) => started.push((lane, link, Place::new(rail, routes.len()))),
+                    Err(cause) => failure = Some(peer.lost(cause)),
+                }
             }
+            if !is_denied {
+                break;
+            }
+            // A security policy may keep two containers from sharing memory, and allow them TCP.
+            let last = self.lanes.iter().rposition(|it| it.backend == self.lanes[tried].backend);
+            routes = self.routes(peer, last.unwrap_or(tried) + 1).unwrap_or_default();
         }
         let other_end = peer.id;
         self.core.peers[id].state = State::Connecting;
@@ -84,7 +107,9 @@ impl Endpoint {
     /// Starts a link for a vacant rail. Only an end that has the other's address can.
     pub(super) fn dial_rail(&mut self, id: PeerId, rail: usize) {
         let peer = &self.core.peers[id];
-        let routes = self.routes(peer).unwrap_or_default();
+        let is_in_use = |lane: &Lane| lane.backend == self.lanes[peer.lane].backend;
+        let first = self.lanes.iter().position(is_in_use).unwrap_or(0).max(FIRST_LANE);
+        let routes = self.routes(peer, first).unwrap_or_default();
         let place = Place::new(rail, routes.len());
         let Some(&(lane, address)) = routes.get(rail) else { return };
         if self.has_room_for(peer, lane, place) {
