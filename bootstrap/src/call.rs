@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use crate::connection::Connection;
 use crate::deadline::Deadline;
-use crate::handshake::{self, GREETING_BYTES, Greetings, MAGIC, NO_TAG, VERDICT_BYTES, VERSION};
+use crate::handshake::{
+    self, GREETING_BYTES, Greetings, MAGIC, NO_TAG, PARENT_TAG, Tag, VERDICT_BYTES, VERSION,
+};
 use crate::{Contact, Error, Job, socket};
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
@@ -38,6 +40,14 @@ impl Callee<'_> {
             Self::Contact(contact) => contact.to_string(),
             Self::Among(host, ports) => format!("{host}:{}-{}", ports.start(), ports.end()),
             Self::Parent(address) => address.to_string(),
+        }
+    }
+
+    fn may_greet_with(&self, tag: Tag) -> bool {
+        match self {
+            Self::Named(_) | Self::Among(..) => tag != PARENT_TAG,
+            Self::Contact(contact) => tag == contact.tag,
+            Self::Parent(_) => tag == PARENT_TAG,
         }
     }
 
@@ -191,9 +201,8 @@ impl Caller<'_> {
                         return Ok(false);
                     };
                     let root = [MAGIC, &rest].concat();
-                    if matches!(self.callee, Callee::Contact(it) if it.tag != handshake::tag(&root))
-                    {
-                        return Err(io::Error::other("another job listens there").into());
+                    if !self.callee.may_greet_with(handshake::tag(&root)) {
+                        return Err(io::Error::other("another job or rank listens there").into());
                     }
                     let greetings = Greetings { rank: std::mem::take(ours), root };
                     let claim = greetings.claim(&job.secret, job.rank, job.size);

@@ -27,6 +27,8 @@ pub(crate) const REFUSAL: [u8; VERDICT_BYTES] = [0; VERDICT_BYTES];
 /// Tells the root that a contact names from any other. It proves nothing.
 pub(crate) type Tag = [u8; 8];
 pub(crate) const NO_TAG: Tag = [0; _];
+/// That of any rank but the root, which knows the secret too, and may have a port that is searched.
+pub(crate) const PARENT_TAG: Tag = [0xff; _];
 
 const PLACE_BYTES: usize = 8;
 

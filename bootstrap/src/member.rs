@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::call::{Callee, call};
 use crate::deadline::Deadline;
-use crate::handshake::NO_TAG;
+use crate::handshake::PARENT_TAG;
 use crate::lobby::{Arrival, Lobby};
 use crate::network::Route;
 use crate::tree::{FAN_OUT, Neighbour, Tree};
@@ -55,7 +55,7 @@ pub(crate) fn join(
     };
     let mut tree = Tree::new(job.rank, job.size, deadline);
     (tree.parent, tree.depth) = (Some(parent), depth);
-    let lobby = Lobby::new(Vec::from_iter(listener), &job.secret, NO_TAG);
+    let lobby = Lobby::new(Vec::from_iter(listener), &job.secret, PARENT_TAG);
     let networks = await_welcome(&mut tree, lobby).inspect_err(|error| tree.report(error))?;
     tree.send_down(Frame::Welcome(networks.clone()).encode());
     tree.finish_sending()?;

@@ -3,6 +3,7 @@
 //! Shares go up to the root and the table of them comes down, so no rank has more than a few
 //! connections, or sends the table more than a few times. A failure spreads in both directions.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -49,12 +50,24 @@ pub(crate) struct Tree {
     pub(crate) deadline: Deadline,
     /// The first timeout that has run out, here or below, and the grace that began then.
     expired: Option<(Duration, Deadline)>,
+    /// Whether the last wait found a neighbour ready.
+    was_stirred: Cell<bool>,
 }
 
 impl Tree {
     pub(crate) fn new(rank: usize, size: usize, deadline: Deadline) -> Self {
         let (children, parents) = (Vec::new(), Vec::new());
-        Self { rank, size, depth: 0, parent: None, children, parents, deadline, expired: None }
+        Self {
+            rank,
+            size,
+            depth: 0,
+            parent: None,
+            children,
+            parents,
+            deadline,
+            expired: None,
+            was_stirred: Cell::new(false),
+        }
     }
 
     pub(crate) fn adopt(&mut self, mut child: Neighbour) {
@@ -141,6 +154,9 @@ impl Tree {
 
     /// Looks after the children while the job is still gathering, when none has anything to share.
     pub(crate) fn watch_children(&mut self) -> Result<(), Error> {
+        if !self.was_stirred.take() {
+            return Ok(());
+        }
         self.hear_children()?.first().map_or(Ok(()), |&(rank, _)| Err(Error::Protocol { rank }))
     }
 
@@ -175,6 +191,7 @@ impl Tree {
         let first_other = neighbours.clone().count();
         let deadline = self.expired.map_or(self.deadline, |(_, grace)| grace).at_most(longest);
         let ready = deadline.wait(neighbours.map(|it| it.connection.active()).chain(others))?;
+        self.was_stirred.set(ready.first().is_some_and(|&at| at < first_other));
         Ok(ready.into_iter().filter_map(|at| at.checked_sub(first_other)).collect())
     }
 

@@ -1,5 +1,8 @@
 //! Jobs that are too large for the root to talk to every rank.
 
+use weftlink_transport::Ports;
+use weftlink_transport::settings::Settings;
+
 use super::*;
 use crate::tree::FAN_OUT;
 
@@ -77,4 +80,26 @@ fn a_rank_that_cannot_reach_its_parent_stays_with_the_root() {
     }));
     joined(venue.start(FAN_OUT + 1));
     assert_eq!(joined(root).children(), FAN_OUT + 1);
+}
+
+#[test]
+fn a_search_does_not_take_another_rank_for_the_root() {
+    let venue = Venue::new(SIZE);
+    let (_reservation, parent) = reserve("127.0.0.1:0");
+    let mut settings = Settings::default();
+    settings.set("WEFTLINK_PORTS", parent.port().to_string());
+    let ranks = [
+        venue.start(0),
+        start(Job { ports: Ports::read(&settings).unwrap(), ..venue.job(1) }, PATIENCE),
+    ];
+    let deadline = Deadline::after(PATIENCE);
+    while TcpStream::connect(parent).is_err() {
+        assert!(!deadline.has_passed(), "rank 1 never listened");
+        thread::sleep(Duration::from_millis(1));
+    }
+    let error =
+        Rendezvous::search(&venue.job(2), "127.0.0.1", parent.port()..=parent.port(), BRIEF);
+    assert_says(&error.unwrap_err(), "cannot reach rank 0");
+    let rest = Vec::from_iter((2..SIZE).map(|rank| venue.start(rank)));
+    ranks.into_iter().chain(rest).for_each(|rank| drop(joined(rank)));
 }
