@@ -31,7 +31,7 @@ pub(crate) fn read_or_create(settings: &Settings) -> Result<Secret, Error> {
     read(opened.map_err(unreadable).map_err(failed)?).map_err(failed)
 }
 
-fn path(settings: &Settings) -> Result<PathBuf, Error> {
+pub(crate) fn path(settings: &Settings) -> Result<PathBuf, Error> {
     // Not XDG_CONFIG_HOME, which a login shell may set and a batch job not.
     let named = settings.text(KEY_FILE)?.unwrap_or("~/.config/weftlink/key");
     let Some(in_home) = named.strip_prefix("~/") else { return Ok(named.into()) };
@@ -51,15 +51,20 @@ fn open(path: &Path) -> io::Result<File> {
 /// The file appears whole or not at all, and of ranks that race, the first wins. On NFS the last
 /// step is a hard link, which is atomic there too.
 fn create(path: &Path, text: &str) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let mut draft = NamedTempFile::new_in(folder)?;
-    draft.write_all(text.as_bytes())?;
-    draft.as_file().sync_all()?;
-    match draft.persist_noclobber(path) {
+    match draft(path, text.as_bytes())?.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
         _ => Ok(()),
     }
+}
+
+/// A private file with these bytes, in the folder of `path`, which is made if need be.
+pub(crate) fn draft(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+    let folder = path.parent().unwrap_or(path);
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut draft = NamedTempFile::new_in(folder)?;
+    draft.write_all(bytes)?;
+    draft.as_file().sync_all()?;
+    Ok(draft)
 }
 
 fn read(file: File) -> Result<Secret, String> {

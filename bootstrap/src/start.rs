@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use tempfile::TempPath;
 use weftlink_transport::settings::Settings;
 
 use crate::{Contact, Error, Job, JobId, MAX_RANKS, Reach, Rendezvous, RootListener, Secret};
@@ -18,7 +19,8 @@ pub struct Start {
 pub(crate) enum Venue {
     /// At the job's `root`, or nowhere for a job of one.
     Named,
-    Host(RootListener),
+    /// With the note, if any, that tells the others where. It is removed once they have come.
+    Host(RootListener, Option<TempPath>),
     Call(Contact),
     Search {
         host: String,
@@ -60,7 +62,7 @@ impl Start {
     ) -> Result<Self, Error> {
         check_place(rank, size)?;
         let venue = match rank {
-            0 => Venue::Host(id.take_listener()?),
+            0 => Venue::Host(id.take_listener()?, None),
             _ => Venue::Call(id.contact.clone()),
         };
         let user = match audience {
@@ -107,7 +109,7 @@ impl Start {
     pub fn join(self, timeout: Duration) -> Result<Rendezvous, Error> {
         match self.venue {
             Venue::Named => Rendezvous::join(&self.job, timeout),
-            Venue::Host(listener) => Rendezvous::host(&self.job, listener, timeout),
+            Venue::Host(listener, _note) => Rendezvous::host(&self.job, listener, timeout),
             Venue::Call(contact) => Rendezvous::join_at(&self.job, &contact, timeout),
             Venue::Search { host, ports } => Rendezvous::search(&self.job, &host, ports, timeout),
         }

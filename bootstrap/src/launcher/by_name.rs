@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use weftlink_transport::Ports;
 use weftlink_transport::settings::Settings;
 
-use super::{Round, reach_of};
+use super::{Round, note, reach_of};
 use crate::start::Venue;
 use crate::{Error, Job, Reach, RootListener, Secret, Start};
 
@@ -23,6 +23,8 @@ pub(super) enum RootHost {
     /// The whole job is on this host.
     This,
     Named(String),
+    /// Only rank 0 knows, and leaves a note.
+    Noted,
     /// This process is rank 0, but the others will look on another host.
     Unexpected,
 }
@@ -49,9 +51,15 @@ pub(super) fn start(
             return Err(Error::Launcher { launcher: "Slurm", cause: cause.to_owned() });
         }
         _ if round.rank == 0 => {
+            let leave_note = || note::write(&note::path(&name, settings)?);
+            let note = (*root == RootHost::Noted).then(leave_note).transpose()?;
             let mut settings = settings.clone();
             settings.set("WEFTLINK_PORTS", format!("{}-{}", ports.start(), ports.end()));
-            Venue::Host(RootListener::bind(root.reach(), &settings)?)
+            Venue::Host(RootListener::bind(root.reach(), &settings)?, note)
+        }
+        RootHost::Noted => {
+            let host = note::wait_for(&note::path(&name, settings)?, round.timeout)?;
+            Venue::Search { host, ports }
         }
         RootHost::This => Venue::Search { host: "127.0.0.1".to_owned(), ports },
         RootHost::Named(host) => Venue::Search { host: host.clone(), ports },

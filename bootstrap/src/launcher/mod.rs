@@ -5,6 +5,7 @@
 
 mod by_name;
 mod mpi;
+mod note;
 mod pmi;
 mod pmix;
 mod pmix_library;

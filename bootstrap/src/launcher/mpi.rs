@@ -24,6 +24,14 @@ fn ask(question: &str) -> bool {
     }
 }
 
+pub(super) fn is_running() -> bool {
+    was_initialized() && !was_finalized()
+}
+
+pub(super) fn is_loaded() -> bool {
+    mapped_file("self", &["libmpi"]).is_some()
+}
+
 /// Whether this process has an MPI or PMI library, or is Python, which may import one at any time.
 pub(super) fn may_be_used() -> bool {
     mapped_file("self", &["libmpi", "libpmi.", "libpmi2", "python", "libpython"]).is_some()

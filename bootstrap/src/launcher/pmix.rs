@@ -24,18 +24,27 @@ pub(super) fn find(variables: &Variables, timeout: Duration) -> Result<Option<Pl
         return Ok(None);
     }
     let namespace = variables.name("PMIX_NAMESPACE")?;
-    // The shared store of PMIx 3 and 4 gives a rank its job's data only once, and MPI may need them.
-    let serves_once = variables.name("PMIX_GDS_MODULE")?.split(',').any(|it| it.starts_with("ds"));
+    // Open MPI 5 cannot start while a session is open, and PMIx's servers lose data or count ranks
+    // wrongly once one has closed. So where MPI may come later, PMIx is left to it.
+    let mpi_may_follow = mpi::may_be_used() && !mpi::is_running();
     let described = if namespace.starts_with("slurm.pmix.") {
-        // Here Open MPI 5 could follow neither an open session nor a closed one.
-        if serves_once && mpi::may_be_used() && !mpi::was_initialized() {
-            return Ok(None);
+        match slurm::find(variables, timeout)? {
+            Some(place) if !mpi_may_follow => Some(place),
+            _ => return Ok(None),
         }
-        let Some(place) = slurm::find(variables, timeout)? else { return Ok(None) };
-        Some(place)
     } else {
         of_open_mpi(variables, &namespace)?
     };
+    if mpi_may_follow && variables.has("PRTE_LAUNCHED") {
+        match described {
+            Some(Place { way: Way::ByName(_), .. }) => return Ok(described),
+            // A note needs a shared home, which is too much to ask of every Python program.
+            Some(place) if mpi::is_loaded() => {
+                return Ok(Some(Place { way: Way::ByName(RootHost::Noted), ..place }));
+            }
+            _ => {}
+        }
+    }
     if described.as_ref().is_some_and(|place| place.size == 1 || variables.has(ROOT)) {
         return Ok(described);
     }
@@ -50,7 +59,7 @@ pub(super) fn find(variables: &Variables, timeout: Duration) -> Result<Option<Pl
             )));
         }
     };
-    if serves_once {
+    if !mpi::is_running() {
         hold_until_exit(calls, timeout)?;
     }
     match described {
@@ -103,9 +112,6 @@ fn ask(calls: Calls, namespace: String, timeout: Duration) -> Result<Place, Erro
 }
 
 /// Gives every rank the id that rank 0 passes.
-///
-/// The session ends here, because Open MPI 5 cannot start while another is open. The ranks' meeting
-/// comes next, so none opens a new session while others still close theirs.
 pub(super) fn broadcast(round: &Round, id: [u8; JobId::BYTES]) -> Result<Vec<u8>, Error> {
     let calls = Calls::load("").map_err(|cause| failed(cause.to_string()))?;
     let key = CString::new(round.key.clone()).expect("a key has no NUL");
