@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::call::{Callee, call};
 use crate::deadline::Deadline;
-use crate::handshake::NO_TAG;
+use crate::handshake::PARENT_TAG;
 use crate::lobby::{Arrival, Lobby};
 use crate::network::Route;
 use crate::tree::{FAN_OUT, Neighbour, Tree};
@@ -24,7 +24,10 @@ pub(crate) fn join(
 ) -> Result<(Tree, Vec<IpAddr>, Route), Error> {
     let (mut root, route, listener, answer) = loop {
         let (connection, called) = call(job, root, deadline)?;
-        let route = Route { from: connection.local_ip(), to: called.ip().to_canonical() };
+        let route = Route {
+            from: connection.local_ip(),
+            to: SocketAddr::new(called.ip().to_canonical(), called.port()),
+        };
         let listener = listen(job, route.from);
         let port = listener.iter().flat_map(TcpListener::local_addr).next().map(|it| it.port());
         let mut root = Neighbour { rank: 0, connection };
@@ -52,7 +55,7 @@ pub(crate) fn join(
     };
     let mut tree = Tree::new(job.rank, job.size, deadline);
     (tree.parent, tree.depth) = (Some(parent), depth);
-    let lobby = Lobby::new(Vec::from_iter(listener), &job.secret, NO_TAG);
+    let lobby = Lobby::new(Vec::from_iter(listener), &job.secret, PARENT_TAG);
     let networks = await_welcome(&mut tree, lobby).inspect_err(|error| tree.report(error))?;
     tree.send_down(Frame::Welcome(networks.clone()).encode());
     tree.finish_sending()?;
