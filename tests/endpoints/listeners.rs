@@ -34,9 +34,11 @@ pub(crate) fn try_connect_while(
     let (mut connected, mut accepted) = (None, None);
     eventually(|| {
         meanwhile();
+        // On some fabrics, what an end has sent leaves only as it polls.
+        from.lock().catch_up();
         let mut step = || {
             connected = if connected.is_none() { connector.poll()? } else { connected };
-            accepted = if accepted.is_none() { listener.accept()? } else { accepted };
+            accepted = listener.accept()?.or(accepted);
             Ok(connected.zip(accepted).map(|(ours, theirs)| [ours.0, theirs.0]))
         };
         step().transpose()
