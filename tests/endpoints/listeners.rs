@@ -35,7 +35,8 @@ pub(crate) fn try_connect_while(
     eventually(|| {
         meanwhile();
         // On some fabrics, what an end has sent leaves only as it polls.
-        from.lock().catch_up();
+        // SAFETY: the endpoint stays in its place.
+        unsafe { from.with_endpoint(Endpoint::catch_up) };
         let mut step = || {
             connected = if connected.is_none() { connector.poll()? } else { connected };
             accepted = listener.accept()?.or(accepted);
