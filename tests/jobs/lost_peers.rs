@@ -7,8 +7,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use weftlink::{Any, Communicator, Error, Op, PeerName, Result};
 
 use crate::harness::{
-    Fabric, Guarded, Job, Memory, exit_rank, is_long_run, make_progress, noise, scaled,
-    set_receiver_pulls, side_channel,
+    Fabric, Guarded, Job, Memory, exit_rank, is_long_run, make_progress, make_progress_until,
+    meet_making_progress, noise, scaled, set_receiver_pulls, side_channel,
 };
 
 const VICTIM: usize = 1;
@@ -108,6 +108,7 @@ fn while_it_is_the_only_possible_source() {
         for_each(&[Ending::Finishes, Ending::IsKilled], 2, |world, ending| {
             if is_connected {
                 world.barrier().unwrap();
+                meet_making_progress(&world, "connected");
             }
             if world.rank() == VICTIM {
                 ending.befall(world);
@@ -124,6 +125,7 @@ fn a_crash_fails_a_receive_from_any_source_but_finishing_does_not() {
         match world.rank() {
             0 => {
                 world.send::<u8>(&[], VICTIM, 0).unwrap();
+                side_channel::announce("sent");
                 let request = world.start_recv(vec![0u8], Any, 1);
                 assert_victim_lost(world.recv(&mut [0u8], VICTIM, 2));
                 world.send::<u8>(&[], 2, 0).unwrap();
@@ -135,6 +137,7 @@ fn a_crash_fails_a_receive_from_any_source_but_finishing_does_not() {
             }
             VICTIM => {
                 world.recv::<u8>(&mut [], 0, 0).unwrap();
+                make_progress_until(&world, "sent");
                 ending.befall(world);
             }
             _ => {

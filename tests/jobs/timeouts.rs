@@ -6,8 +6,8 @@ use weftlink::{Any, Communicator, Error, Op, Result};
 
 use crate::common::scale;
 use crate::harness::{
-    Fabric, Guarded, Job, Memory, assert_same, is_long_run, make_progress, noise,
-    set_receiver_pulls, side_channel,
+    Fabric, Guarded, Job, Memory, assert_same, is_long_run, make_progress, make_progress_until,
+    noise, set_receiver_pulls, side_channel,
 };
 
 /// More than any fabric buffers.
@@ -29,13 +29,6 @@ fn with_impatient_rank_0(body: impl Fn(Communicator, Fabric)) {
             body(builder.init().unwrap(), fabric);
         });
     }
-}
-
-fn make_progress_until(world: &Communicator, event: &str) {
-    side_channel::wait_until(|| {
-        make_progress(world);
-        side_channel::has_happened(event)
-    });
 }
 
 #[test]

@@ -161,7 +161,7 @@ void lines_case(void) {
         close_comm(comm, 0);
         return;
     }
-    /* Elsewhere the kernel or a NIC is writing while we look. */
+    /* Elsewhere a thread, the kernel or a NIC is writing while we look, and one copy may store a byte twice. */
     bool only_calls_write = has_setting("WEFTLINK_BACKEND", "shm") && has_setting("WEFTLINK_NCCL_THREAD", "off");
     unsigned char *expected = malloc(bytes);
     bool *is_taken = calloc(lines, sizeof *is_taken);
@@ -170,14 +170,14 @@ void lines_case(void) {
     void *request = post_receive(comm, it, 3);
     for (int done = 0; !done;) {
         OK(net->test(request, &done, NULL));
-        for (size_t i = 0; i < lines; i++) {
+        for (size_t i = 0; only_calls_write && i < lines; i++) {
             unsigned char *line = it.data + i * LINE;
             if (is_taken[i]) continue;
             if ((is_taken[i] = !memcmp(line, expected + i * LINE, LINE))) memset(line, TAKEN, LINE);
-            else CHECK(!only_calls_write || is_blank(line, LINE));
+            else CHECK(is_blank(line, LINE));
         }
     }
-    memset(expected, TAKEN, bytes);
+    if (only_calls_write) memset(expected, TAKEN, bytes);
     CHECK(!memcmp(it.data, expected, bytes));
     free(expected);
     free(is_taken);
