@@ -6,6 +6,8 @@ TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Where the comparison installs the library, as a user would.
 STAGE := $(TARGET_DIR)/stage
+# Tests make jobs fail, and their flight records are not the user's.
+export XDG_STATE_HOME := $(TARGET_DIR)/tmp/state
 
 .PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-hosts test-rails test-ofi test-verbs test-valgrind compare compare-nccl
 

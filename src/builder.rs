@@ -7,6 +7,7 @@ use weftlink_bootstrap::{Audience, JobId, Place, Reach, Start};
 use weftlink_collectives::{Communicator, Tuning};
 #[cfg(doc)]
 use weftlink_engine::Error;
+use weftlink_engine::flight::Folder;
 use weftlink_engine::{Domain, Result, SharedEndpoint};
 use weftlink_transport::Backend;
 use weftlink_transport::settings::{Settings, parse_duration};
@@ -201,6 +202,7 @@ impl Builder {
         let start = start(&settings, timeout)?;
         let job = start.job().clone();
         let tuning = Tuning::from_settings(&settings)?;
+        let flight_folder = Folder::find(&settings)?;
         let placement = Placement::of_this_process(settings.text("WEFTLINK_HOST_ID")?);
         let domain =
             Domain::new(&backends, settings.text("WEFTLINK_BACKEND")?, job.secret.clone())?;
@@ -208,8 +210,10 @@ impl Builder {
         let rendezvous = start.join(timeout)?;
         let mut endpoint = agreement::open(&rendezvous, &domain, settings)?;
         let (peers, chooser) = agreement::agree(rendezvous, &mut endpoint, placement, tuning)?;
+        let endpoint = SharedEndpoint::new(endpoint, timeout);
+        endpoint.join_job(flight_folder, &peers, job.rank);
         log::info!("joined a job of {}", peers.len());
-        Ok(Communicator::new(SharedEndpoint::new(endpoint, timeout), peers, job.rank, chooser))
+        Ok(Communicator::new(endpoint, peers, job.rank, chooser))
     }
 }
 

@@ -85,8 +85,8 @@ pub use half::{bf16, f16};
 pub use logging::log_to_stderr;
 pub use weftlink_bootstrap::{Error as StartUpError, JobId, Reach};
 pub use weftlink_collectives::{
-    Blocks, Buffers, Collective, Communicator, DataType, Element, Locatable, Located, Op,
-    Operation, OwnedBuffers, Persistent, ScopedCollective, Tuning, UserOp,
+    Agreement, Blocks, Buffers, Collective, Communicator, DataType, Element, Locatable, Located,
+    Op, Operation, OwnedBuffers, Persistent, ScopedCollective, Tuning, UserOp,
 };
 pub use weftlink_engine::{
     Any, Completion, Counters, Error, OwnedBuffer, PeerName, RailCounters, Request, Result, Scope,

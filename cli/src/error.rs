@@ -32,6 +32,16 @@ pub(crate) enum Error {
     NoSize(weftlink_collectives::Kind),
     #[error("{}: {cause}", path.display())]
     Cluster { path: std::path::PathBuf, cause: String },
+    #[error(
+        "there is no flight record in {}; give the folder that the job's WEFTLINK_FLIGHT_DIR names, \
+         or use --request while it hangs",
+        .0.display()
+    )]
+    NoRecords(std::path::PathBuf),
+    #[error("flight records have no folder; name one, or set WEFTLINK_FLIGHT_DIR")]
+    NoFlightFolder,
+    #[error("{}: {cause}", path.display())]
+    Record { path: std::path::PathBuf, cause: String },
     #[error("cannot write to standard output: {0}")]
     Output(io::Error),
     /// Every rank has reached this conclusion, so only rank 0 prints it.

@@ -70,6 +70,7 @@ impl JobArguments {
             ranks: self.ranks.unwrap_or(DEFAULT_RANKS),
             backend: self.backend.clone(),
             bind: true,
+            keep_going: false,
             program: std::env::current_exe().map_err(Error::OwnPath)?.into(),
             arguments: std::env::args_os().skip(1).collect(),
         }))

@@ -4,6 +4,7 @@ mod backends;
 mod bench;
 mod check;
 mod error;
+mod flight;
 mod gpus;
 mod info;
 mod job;
@@ -40,6 +41,8 @@ enum Command {
     Info,
     /// Record a command's trace events with LTTng, or report on a trace
     Trace(trace::Trace),
+    /// Merge the flight records of a job that failed or hangs, and name the culprit
+    Flight(flight::Flight),
 }
 
 fn main() -> ExitCode {
@@ -57,6 +60,7 @@ fn execute(command: Command) -> error::Result<ExitCode> {
         Command::Bench(bench) => bench.execute(),
         Command::Check(check) => check.execute(),
         Command::Plan(plan) => plan.execute(),
+        Command::Flight(flight) => flight.execute(),
         Command::Info => info::execute(),
         Command::Trace(trace) => trace.execute(),
     }

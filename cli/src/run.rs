@@ -21,6 +21,10 @@ pub(crate) struct Run {
     #[arg(long)]
     no_bind: bool,
 
+    /// When a rank fails, let the others run on. The job then succeeds if the last to end does
+    #[arg(long)]
+    keep_going: bool,
+
     /// The program and its arguments. Only rank 0 gets standard input
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -32,6 +36,7 @@ impl Run {
             ranks: self.ranks,
             backend: self.backend,
             bind: !self.no_bind,
+            keep_going: self.keep_going,
             program: self.command.remove(0),
             arguments: self.command,
         })

@@ -9,8 +9,8 @@ use weftlink_engine::{Endpoint, PeerId, Result};
 use crate::Chooser;
 use crate::executor::{Bound, Plan, Scratch};
 
-/// How many of the last calls' fingerprints are kept, to say what a left-over message missed.
-const REMEMBERED: usize = 16;
+/// How many of the last calls' fingerprints are kept, for errors and flight records.
+const REMEMBERED: usize = 32;
 const CACHED_PLANS: usize = 16;
 const POOLED_SCRATCH: usize = 4;
 
@@ -88,12 +88,13 @@ impl Plans {
 /// The calls that have been made, by number.
 #[derive(Default)]
 pub(crate) struct Calls {
-    made: u64,
+    pub(crate) made: u64,
     stamps: [u64; REMEMBERED],
     /// The blocking one that is under way.
     pub(crate) blocking: Option<u64>,
     /// The others that have not ended, in order.
     unfinished: VecDeque<u64>,
+    pub(crate) first_failed: Option<u64>,
 }
 
 impl Calls {
@@ -112,6 +113,12 @@ impl Calls {
         number
     }
 
+    /// It and all later ones never count as ended.
+    pub(crate) fn fail(&mut self, number: u64) {
+        self.leave(number);
+        self.first_failed = Some(self.first_failed.map_or(number, |first| first.min(number)));
+    }
+
     pub(crate) fn leave(&mut self, number: u64) {
         if let Ok(index) = self.unfinished.binary_search(&number) {
             self.unfinished.remove(index);
@@ -120,7 +127,9 @@ impl Calls {
 
     /// For a call that has been made.
     pub(crate) fn has_ended(&self, number: u64) -> bool {
-        self.blocking != Some(number) && self.unfinished.binary_search(&number).is_err()
+        self.first_failed.is_none_or(|first| number < first)
+            && self.blocking != Some(number)
+            && self.unfinished.binary_search(&number).is_err()
     }
 
     pub(crate) fn stamp_of(&self, number: u64) -> Option<u64> {

@@ -23,7 +23,7 @@ pub use buffers::{Buffers, OwnedBuffers};
 pub use call::{Call, Kind, Reduction, hash};
 pub use choice::{Candidate, Chooser, Question};
 pub use collective::Collective;
-pub use communicator::{Communicator, Persistent, Planned, ScopedCollective, Untyped};
+pub use communicator::{Agreement, Communicator, Persistent, Planned, ScopedCollective, Untyped};
 pub use hosts::Hosts;
 pub use reduce::{DataType, Element, Locatable, Located, Op, Operation, UserKernel, UserOp};
 pub use simulator::{Cluster, ClusterError, Link};

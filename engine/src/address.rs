@@ -46,6 +46,10 @@ impl Address {
         Ok(Self { id, lanes: bytes.into() })
     }
 
+    pub(crate) fn nowhere() -> Self {
+        Self { id: EndpointId::default(), lanes: Box::default() }
+    }
+
     /// Its bytes, to send or store.
     pub fn to_bytes(&self) -> Vec<u8> {
         [&[wire::VERSION][..], &self.id, &self.lanes].concat()

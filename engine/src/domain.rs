@@ -9,7 +9,7 @@ use weftlink_transport::{
 };
 
 use crate::endpoint::{GpuDirect, RailSettings};
-use crate::{Endpoint, Error, Result};
+use crate::{Endpoint, Environment, Error, Result};
 
 /// The backends that a process uses, and the secret that its peers must know.
 #[derive(Clone)]
@@ -20,6 +20,7 @@ pub struct Domain {
     /// Those that the user did not name.
     others: Vec<Arc<dyn Backend>>,
     secret: Option<Secret>,
+    environment: Option<Arc<dyn Environment>>,
 }
 
 /// A device that an endpoint can be opened on.
@@ -54,7 +55,18 @@ impl Domain {
         let backends = Self::choose(known, names)?;
         let mut others = known.to_vec();
         others.retain(|other| backends.iter().all(|backend| !Arc::ptr_eq(backend, other)));
-        Ok(Self { backends, chosen_by_name: names.is_some(), others, secret: secret.into() })
+        Ok(Self {
+            backends,
+            chosen_by_name: names.is_some(),
+            others,
+            secret: secret.into(),
+            environment: None,
+        })
+    }
+
+    /// Has its endpoints run in a simulation.
+    pub fn simulated(self, environment: Arc<dyn Environment>) -> Self {
+        Self { environment: Some(environment), ..self }
     }
 
     /// The backends that [`new`](Self::new) would consider.
@@ -141,7 +153,8 @@ impl Domain {
             (backend, opened.into_iter().map(|(device, it)| (device.name, it)).collect())
         };
         let backends = backends.into_iter().map(by_name).collect();
-        Endpoint::new(backends, self.secret.clone(), rail_settings, pinning, gpu_direct, ports)
+        let (secret, environment) = (self.secret.clone(), self.environment.clone());
+        Endpoint::new(backends, secret, rail_settings, pinning, gpu_direct, ports, environment)
     }
 
     fn open_backends(&self, options: &Options) -> Result<Vec<OpenBackend>> {

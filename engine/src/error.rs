@@ -16,6 +16,22 @@ pub enum PeerName {
     Unranked(u64),
 }
 
+impl PeerName {
+    /// Such as "rank 1 and rank 2". Of a long list it gives the first few, and a count.
+    #[doc(hidden)]
+    pub fn list(names: &[Self]) -> String {
+        const MOST_LISTED: usize = 16;
+        let mut words = Vec::from_iter(names.iter().take(MOST_LISTED).map(Self::to_string));
+        words.extend(
+            (names.len() > MOST_LISTED).then(|| format!("{} more", names.len() - MOST_LISTED)),
+        );
+        match words.split_last() {
+            Some((last, rest @ [_, ..])) => format!("{} and {last}", rest.join(", ")),
+            _ => words.concat(),
+        }
+    }
+}
+
 impl fmt::Display for PeerName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -55,7 +71,7 @@ pub enum Error {
     #[error("the user's operation panicked during a reduction")]
     OperationPanicked,
 
-    /// This rank cancelled a collective, by leaving its scope with an error or a panic.
+    /// This rank cancelled a request, or a collective by leaving its scope with an error or a panic.
     #[error("{0} was cancelled before it had ended")]
     Cancelled(String),
 
@@ -152,7 +168,13 @@ pub enum Error {
         after: Duration,
         /// What had not happened, and at which rank.
         waiting_for: String,
+        /// The ranks that had not done their part, as far as this one could find out.
+        absent: Box<[PeerName]>,
     },
+
+    /// A handle was used in a child of the process that made it. The parent's job is unharmed.
+    #[error("this is a forked child, and only its parent can use that job; start a job of its own")]
+    Forked,
 
     /// A request was cancelled, or has already been waited for.
     #[error("the request was cancelled, or has already been waited for")]
@@ -208,6 +230,13 @@ impl Error {
     #[doc(hidden)]
     pub fn rank_out_of_range(rank: usize, size: usize) -> Self {
         Self::RankOutOfRange { rank, size }
+    }
+
+    /// An allocation that was to do `action` has failed.
+    #[doc(hidden)]
+    #[cold]
+    pub fn out_of_memory(action: impl fmt::Display) -> Self {
+        weftlink_transport::Error::system(action, rustix::io::Errno::NOMEM).into()
     }
 }
 

@@ -9,7 +9,9 @@ mod address;
 mod channel;
 mod domain;
 mod endpoint;
+mod environment;
 mod error;
+pub mod flight;
 mod listener;
 mod request;
 mod scope;
@@ -22,9 +24,10 @@ pub use address::Address;
 pub use channel::{Channel, Status};
 pub use domain::{Domain, Offer};
 pub use endpoint::{
-    Claim, Combine, Config, Connection, Counters, Endpoint, Envelope, GpuDirect, Outcome, PeerId,
-    RailCounters, RawBuffer, Registration, Selector, Sink, Ticket,
+    Claim, Combine, Config, Connection, Counters, Decision, Endpoint, Envelope, GpuDirect, History,
+    Outcome, PastCall, PeerId, RailCounters, RawBuffer, Registration, Selector, Sink, Ticket, Vote,
 };
+pub use environment::Environment;
 pub use error::{Error, PeerName, Result};
 pub use listener::{Connector, Listener, ListenerTicket};
 pub use request::{Completion, OwnedBuffer, Request};

@@ -29,7 +29,8 @@ pub(crate) mod kind {
     pub(crate) const WITHDRAW: u8 = 7;
     /// Only returns credit.
     pub(crate) const CREDIT: u8 = 8;
-    /// Ends a context: the first tag that fails; an [`Abort`](super::Abort), then text.
+    /// Ends a context: the first tag that fails, and 1 if it is to be passed on; a cause, which is
+    /// an [`Abort`](super::Abort) and then text.
     pub(crate) const ABORT: u8 = 9;
     /// The sender has finished, and says no more.
     pub(crate) const GOODBYE: u8 = 10;
@@ -55,6 +56,21 @@ pub(crate) mod kind {
     /// a key, if one was asked for.
     pub(crate) const REPLY: u8 = 18;
 
+    /// A rank seems to have crashed: the two halves of its endpoint's id; a cause.
+    pub(crate) const CRASHED: u8 = 19;
+    /// A call of the sender's has failed: how many messages it had sent to the receiver by then; a
+    /// cause, or nothing once it has carried on.
+    pub(crate) const FAILED: u8 = 20;
+    /// Asks what the receiver is doing, and how far it is with a collective of this `context`: that
+    /// collective's number.
+    pub(crate) const ASK: u8 = 21;
+    /// Answers it: the same number, and the fingerprint there; a [`Standing`](super::Standing), then
+    /// two lines of text.
+    pub(crate) const ANSWER: u8 = 22;
+    /// A step of an agreement in this `context`: the agreement's number, a [`step`](super::step); a
+    /// piece of a [`Motion`](super::Motion) and of the 32-bit ranks that it counts as lost.
+    pub(crate) const AGREE: u8 = 23;
+
     /// Opens a link: a [`Hello`](super::Hello). Every greeting has the version in `context`, and
     /// the speed of the sender's device, as an `f64` of bytes per nanosecond, in `stamp`.
     pub(crate) const HELLO: u8 = 32;
@@ -76,6 +92,19 @@ pub(crate) mod beat {
     pub(crate) const ANSWER: u64 = 1;
     /// It comes on every rail, and asks for an answer.
     pub(crate) const QUESTION: u64 = 2;
+}
+
+/// Kinds of `AGREE`.
+pub(crate) mod step {
+    /// More of the payload follows.
+    pub(crate) const PIECE: u64 = 0;
+    /// A member's vote, or the proposal that it has accepted, for the one that it takes to lead.
+    pub(crate) const REPORT: u64 = 1;
+    /// The leader has had no report.
+    pub(crate) const REMIND: u64 = 2;
+    pub(crate) const PROPOSE: u64 = 3;
+    pub(crate) const ACCEPT: u64 = 4;
+    pub(crate) const DECIDE: u64 = 5;
 }
 
 pub(crate) mod verdict {
@@ -155,6 +184,30 @@ impl Abort {
     pub(crate) const PEER_LOST: u64 = 1;
     pub(crate) const MISMATCH: u64 = 2;
     pub(crate) const ABANDONED: u64 = 3;
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Standing {
+    pub(crate) state: u32,
+    /// Some of the ranks that it is waiting for, and then `u32::MAX`.
+    pub(crate) awaited: [u32; 7],
+}
+
+impl Standing {
+    /// It has no such communicator.
+    pub(crate) const UNKNOWN: u32 = 0;
+    pub(crate) const NOT_ARRIVED: u32 = 1;
+    pub(crate) const UNDER_WAY: u32 = 2;
+    pub(crate) const ENDED: u32 = 3;
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Motion {
+    /// 0 for a vote, and otherwise one more than the rank that has proposed it.
+    pub(crate) ballot: u64,
+    pub(crate) vote: crate::Vote,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -255,5 +308,6 @@ mod tests {
         assert_eq!((kind, credit, sequence, tag, stamp, context), (1, 0x302, 4, 5, 6, 7));
         let sizes = [size_of::<Offer>(), size_of::<Span>(), size_of::<Abort>(), size_of::<Query>()];
         assert_eq!((sizes, size_of::<Hello>(), size_of::<Selection>()), ([24, 16, 16, 32], 50, 16));
+        assert_eq!([size_of::<Standing>(), size_of::<Motion>()], [32, 32]);
     }
 }

@@ -2,13 +2,7 @@
 
 use weftlink::Any;
 
-use crate::harness::{Fabric, Job, assert_same, noise, scaled};
-
-fn peak_resident_bytes() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() << 10
-}
+use crate::harness::{Fabric, Job, assert_same, memory_bytes, noise, scaled};
 
 #[test]
 fn a_flood_of_unexpected_bytes_waits_at_its_sender() {
@@ -30,9 +24,9 @@ fn a_flood_of_unexpected_bytes_waits_at_its_sender() {
                     });
                     return sent.unwrap();
                 }
-                let before = peak_resident_bytes();
+                let before = memory_bytes("VmHWM");
                 world.recv::<u8>(&mut [], 0, LAST).unwrap();
-                let growth = peak_resident_bytes().saturating_sub(before);
+                let growth = memory_bytes("VmHWM").saturating_sub(before);
                 assert!(growth < flood_bytes / 5, "the receiver grew by {growth} bytes");
                 let mut buffer = vec![0u8; len];
                 for index in 0..count {

@@ -72,16 +72,16 @@ fn until_error<T>(mut call: impl FnMut() -> Result<T>) -> Result<()> {
 
 #[test]
 fn before_it_has_connected() {
-    for_each(&ENDINGS, 5, |world, ending| {
+    for_each(&ENDINGS, 7, |world, ending| {
         if world.rank() == VICTIM {
             ending.befall(world);
         }
         side_channel::wait_for_exit(VICTIM);
-        // Each rank's first contact is another call.
+        // Each rank's first contact is another call. Its neighbours have been linked from the start.
         assert_victim_lost(match world.rank() {
-            0 => world.send(&[0u8], VICTIM, 0),
-            2 => world.recv(&mut [0u8], VICTIM, 0).map(drop),
-            3 => world.probe(VICTIM, Any).map(drop),
+            3 => world.send(&[0u8], VICTIM, 0),
+            4 => world.recv(&mut [0u8], VICTIM, 0).map(drop),
+            5 => world.probe(VICTIM, Any).map(drop),
             _ => until_error(|| world.try_probe(VICTIM, Any)),
         });
         assert_victim_lost(world.start_send(vec![0u8], VICTIM, 0).wait().0);

@@ -18,6 +18,7 @@ mod bad_input;
 mod collectives;
 mod conformance;
 mod counters;
+mod faults;
 mod flow_control;
 mod lost_peers;
 mod messages;

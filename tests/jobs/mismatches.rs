@@ -196,3 +196,53 @@ fn calls_that_do_not_block_differ() {
         }),
     ]);
 }
+
+#[test]
+fn two_roots_that_call_nothing_more_learn_of_it_at_the_finish() {
+    for (size, fabric) in [(2, Fabric::Shm), (3, Fabric::Tcp)] {
+        Job::new(size, fabric).run(|world| {
+            let (rank, root) = (world.rank(), if world.rank() == size - 1 { size - 1 } else { 0 });
+            let result = world.broadcast(&mut [0u8], root).and_then(|()| world.finish());
+            // A rank that has received from its root may be gone before the other root has spoken.
+            if rank == root {
+                assert_fails!(
+                    result,
+                    Error::Mismatch(_),
+                    "from root 0",
+                    format!("from root {}", size - 1)
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn ranks_that_agree_finish_without_an_error() {
+    Job::new(3, Fabric::any()).run(|world| {
+        world.broadcast(&mut [0u8], 1).unwrap();
+        world.finish().unwrap();
+    });
+}
+
+/// Rank 1 only sends, any number of times, and then waits for a message.
+#[test]
+fn a_rank_that_has_gone_on_to_something_else_is_found_out() {
+    for calls in [1, 100] {
+        Job::new(2, Fabric::any()).run(|world| {
+            if world.rank() == 0 {
+                crate::harness::make_progress_until(&world, "gone on");
+                assert_fails!(
+                    world.broadcast(&mut [0u8], 1),
+                    Error::Mismatch(_),
+                    "broadcast of 1 bytes",
+                    "rank 1"
+                );
+                return world.send(&[0u8], 1, 0).unwrap();
+            }
+            (0..calls).for_each(|_| world.broadcast(&mut [0u8; 0], 1).unwrap());
+            crate::harness::side_channel::announce("gone on");
+            world.recv(&mut [0u8], 0, 0).unwrap();
+            assert_fails!(world.barrier(), Error::Mismatch(_));
+        });
+    }
+}

@@ -132,11 +132,11 @@ fn a_long_wait_for_any_rank_does_not_connect_to_every_rank() {
         let is_linked = |&peer: &usize| !world.counters(peer).unwrap().rails.is_empty();
         if world.rank() == 0 {
             let request = world.start_recv(vec![0u8], weftlink::Any, 1);
-            while (1..SIZE).filter(is_linked).count() < 64 {
+            while (1..SIZE).filter(is_linked).count() < 65 {
                 make_progress(&world);
                 std::thread::sleep(Duration::from_millis(1));
             }
-            assert!((1..SIZE).filter(is_linked).eq(1..=64));
+            assert!((1..SIZE).filter(is_linked).eq((1..=64).chain([SIZE - 1])));
             side_channel::announce("counted");
             request.wait().0.unwrap();
         }

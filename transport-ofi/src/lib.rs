@@ -12,6 +12,7 @@ mod leases;
 mod ledger;
 mod lifeline;
 mod link;
+mod litter;
 mod regions;
 mod siblings;
 mod transport;

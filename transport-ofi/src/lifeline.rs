@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rustix::event::{Timespec, epoll};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
+use weftlink_transport::fork::Private;
 use weftlink_transport::interfaces::TCP_TIMEOUT;
 use weftlink_transport::{Error, ErrorKind, Ports, Result};
 
@@ -23,7 +24,7 @@ pub(crate) enum Ready {
 
 /// Listens for lifelines, and watches them all.
 pub(crate) struct Switchboard {
-    listener: Socket,
+    listener: Private<Socket>,
     epoll: OwnedFd,
     /// How long a peer's kernel may be silent. It answers for a process that is busy.
     patience: Duration,
@@ -36,7 +37,7 @@ fn new_socket(address: SocketAddr) -> io::Result<Socket> {
 
 impl Switchboard {
     pub(crate) fn open(ip: IpAddr, ports: Ports, patience: Duration) -> Result<Self> {
-        let listener = Socket::from(ports.listen(ip)?);
+        let listener = Private::new(Socket::from(ports.listen(ip)?));
         let open = || -> io::Result<Self> {
             let address = listener.local_addr()?.as_socket().ok_or(IoKind::AddrNotAvailable)?;
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -75,7 +76,7 @@ impl Switchboard {
         // Edge-triggered, so that it says only once that a dial has got through.
         let interest = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
         epoll::add(&self.epoll, &socket, epoll::EventData::new_u64(link as u64), interest)?;
-        Ok(Lifeline { socket, partial: Vec::new() })
+        Ok(Lifeline { socket: Private::new(socket), partial: Vec::new() })
     }
 
     /// What may have changed. A lifeline must then be read until it has no more.
@@ -99,7 +100,7 @@ pub(crate) fn unreachable(peer: SocketAddr, cause: impl std::fmt::Display) -> Er
 }
 
 pub(crate) struct Lifeline {
-    socket: Socket,
+    socket: Private<Socket>,
     partial: Vec<u8>,
 }
 
@@ -128,7 +129,7 @@ impl Lifeline {
     pub(crate) fn hear(&mut self) -> Result<Option<Record>> {
         while self.partial.len() < RECORD_BYTES {
             let mut bytes = [0; RECORD_BYTES];
-            match (&self.socket).read(&mut bytes[self.partial.len()..]) {
+            match (&*self.socket).read(&mut bytes[self.partial.len()..]) {
                 Ok(0) => return Err(Error::new(ErrorKind::Closed, "the peer's process has ended")),
                 Ok(len) => self.partial.extend(&bytes[..len]),
                 Err(cause) if cause.kind() == IoKind::WouldBlock => return Ok(None),

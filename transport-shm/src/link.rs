@@ -100,7 +100,7 @@ pub(crate) struct Link {
     /// Why the link has ended. Its ring may still hold messages.
     pub(crate) ended: Option<Error>,
 
-    pub(crate) socket: OwnedFd,
+    pub(crate) socket: socket::Socket,
     /// The segment's memfd, until the kernel has taken it for the peer.
     pub(crate) unsent_segment: Option<OwnedFd>,
     pub(crate) process: libc::pid_t,
@@ -115,7 +115,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(socket: OwnedFd, segment: Segment, accepted: bool) -> Result<Self> {
+    pub(crate) fn new(socket: socket::Socket, segment: Segment, accepted: bool) -> Result<Self> {
         let segment = Arc::new(segment);
         let ours = HalfRef::new(&segment, accepted);
         ours.grants_address.0.store(ours.grants.as_ptr().expose_provenance() as u64, Release);

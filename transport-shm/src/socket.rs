@@ -9,12 +9,15 @@ use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
+use weftlink_transport::fork::Private;
 use weftlink_transport::{Error, ErrorKind, Result};
 
 use crate::FORMAT_VERSION;
 use crate::address::Address;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+pub(crate) type Socket = Private<OwnedFd>;
 
 /// A packet is the format's version and one of these.
 #[derive(Clone, Copy)]
@@ -35,12 +38,13 @@ pub(crate) enum Heard {
     Ended(Error),
 }
 
-fn open() -> Result<OwnedFd> {
+fn open() -> Result<Socket> {
     rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+        .map(Private::new)
         .map_err(|cause| Error::system("open a Unix socket", cause))
 }
 
-pub(crate) fn listen(address: &Address) -> Result<OwnedFd> {
+pub(crate) fn listen(address: &Address) -> Result<Socket> {
     let socket = open()?;
     rustix::net::bind(&socket, &address.socket_address())
         .and_then(|()| rustix::net::listen(&socket, i32::MAX))
@@ -48,12 +52,12 @@ pub(crate) fn listen(address: &Address) -> Result<OwnedFd> {
     Ok(socket)
 }
 
-pub(crate) fn accept(listener: &OwnedFd) -> rustix::io::Result<OwnedFd> {
-    rustix::net::accept_with(listener, FLAGS)
+pub(crate) fn accept(listener: &OwnedFd) -> rustix::io::Result<Socket> {
+    rustix::net::accept_with(listener, FLAGS).map(Private::new)
 }
 
 /// A Unix socket connects at once, whether or not the listener is accepting.
-pub(crate) fn connect(address: &Address) -> Result<OwnedFd> {
+pub(crate) fn connect(address: &Address) -> Result<Socket> {
     let socket = open()?;
     match rustix::net::connect(&socket, &address.socket_address()) {
         Ok(()) => Ok(socket),

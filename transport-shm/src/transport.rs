@@ -44,11 +44,11 @@ pub(crate) struct ShmTransport {
 
     attributes: Attributes,
     address: Address,
-    listener: OwnedFd,
+    listener: socket::Socket,
     /// Callers are left, for lack of descriptors or for their number, until the next maintenance.
     accept_again: bool,
     /// Accepted sockets whose memfd has not come yet, and when they came.
-    newcomers: Slab<(OwnedFd, Instant)>,
+    newcomers: Slab<(socket::Socket, Instant)>,
     /// The links that may have yet to pass their memfd, oldest first.
     unsent: VecDeque<usize>,
     epoll: OwnedFd,
@@ -133,7 +133,7 @@ impl ShmTransport {
         );
     }
 
-    fn dismiss(&mut self, newcomer: usize) -> OwnedFd {
+    fn dismiss(&mut self, newcomer: usize) -> socket::Socket {
         let (socket, _) = self.newcomers.remove(newcomer);
         self.unwatch(&socket);
         socket

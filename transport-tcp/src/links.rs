@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use slab::Slab;
 use socket2::Socket;
+use weftlink_transport::fork::Private;
 use weftlink_transport::{ACCEPTS_AT_ONCE, Error, ErrorKind, Event, LinkId, Result};
 
 use crate::link::{Arrival, Events, Link};
@@ -43,7 +44,7 @@ struct Turn {
 }
 
 pub(crate) struct Links {
-    listener: Socket,
+    listener: Private<Socket>,
     instance: u64,
     watcher: Watcher,
     silence: Silence,
@@ -69,7 +70,7 @@ impl Links {
         let watcher =
             Watcher::new(&listener).map_err(|cause| Error::system("make an epoll set", cause))?;
         Ok(Self {
-            listener,
+            listener: Private::new(listener),
             instance,
             watcher,
             silence,
@@ -384,7 +385,7 @@ fn interest(link: &Link) -> Interest {
 
 fn scan<'a>(open: &'a [LinkId], slots: &'a Slab<Slot>) -> impl Iterator<Item = LinkId> + 'a {
     let sockets = open.iter().map(|id| match &slots[id.0 as usize] {
-        Slot::Open { link, .. } => (&link.socket, interest(link)),
+        Slot::Open { link, .. } => (&*link.socket, interest(link)),
         Slot::Ended(_) => unreachable!("a link that ends leaves the list of open ones"),
     });
     readiness::scan(sockets).map(|position| open[position])

@@ -61,7 +61,7 @@ impl Backend for Urma {
     fn open(&self, device: &Device, options: &Options) -> Result<Box<dyn Transport>> {
         let config = Config::read(&options.settings)?;
         let library = Library::load(&config.library)?;
-        let links = Links::open(library, &device.name, config, options.local_ip, options.ports()?)?;
+        let links = Links::open(library, &device.name, config, options)?;
         Ok(Box::new(UrmaTransport::new(links)))
     }
 }

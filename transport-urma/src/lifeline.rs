@@ -8,20 +8,15 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
+use weftlink_transport::fork::Private;
 
 use crate::wire::{Record, VERSION};
 
-/// These find a host that has vanished within half a minute.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
-    .with_time(Duration::from_secs(15))
-    .with_interval(Duration::from_secs(5))
-    .with_retries(3);
-const PATIENCE: Duration = Duration::from_secs(30);
 /// A call, word that the caller is ready, and a goodbye.
 const MAX_RECORDS: u8 = 3;
 
 pub(crate) struct Lifeline {
-    socket: Socket,
+    socket: Private<Socket>,
     incoming: Box<Record>,
     filled: usize,
     records: u8,
@@ -30,13 +25,15 @@ pub(crate) struct Lifeline {
 }
 
 impl Lifeline {
-    pub(crate) fn new(socket: Socket) -> io::Result<Self> {
+    /// `patience` is how long the peer's kernel may be silent. It answers for a process that is busy.
+    pub(crate) fn new(socket: Socket, patience: Duration) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_keepalive(&KEEPALIVE)?;
-        socket.set_tcp_user_timeout(Some(PATIENCE))?;
+        let pause = (patience / 4).max(Duration::from_secs(1));
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
+        socket.set_tcp_user_timeout(Some(patience))?;
         Ok(Self {
-            socket,
+            socket: Private::new(socket),
             incoming: Box::new(Record::zeroed()),
             filled: 0,
             records: 0,
@@ -44,8 +41,8 @@ impl Lifeline {
         })
     }
 
-    pub(crate) fn towards(peer: SocketAddr) -> io::Result<Self> {
-        Self::new(Socket::new(Domain::for_address(peer), Type::STREAM, None)?)
+    pub(crate) fn towards(peer: SocketAddr, patience: Duration) -> io::Result<Self> {
+        Self::new(Socket::new(Domain::for_address(peer), Type::STREAM, None)?, patience)
     }
 
     pub(crate) fn dial(&mut self, peer: SocketAddr, call: Record) -> io::Result<()> {

@@ -17,6 +17,8 @@ mod error;
 #[doc(hidden)]
 pub mod fence;
 #[doc(hidden)]
+pub mod fork;
+#[doc(hidden)]
 pub mod host;
 #[doc(hidden)]
 pub mod interfaces;

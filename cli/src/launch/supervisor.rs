@@ -34,6 +34,11 @@ struct Supervisor {
     stage: Stage,
     blame: Option<Blame>,
     has_reported: bool,
+    keep_going: bool,
+    /// Of a job that keeps going: how its first failed rank ended, and whether any has succeeded since
+    /// the last did.
+    first_failure: Option<Ending>,
+    has_survivor: bool,
 }
 
 /// Starts the ranks and gives the job's exit status. The caller then kills whatever is left.
@@ -49,8 +54,15 @@ pub(super) fn supervise(
         setpgid(Pid::from_raw(0), Pid::from_raw(0)).map_err(failed_to("make a process group"))?;
     }
     let ranks = Ranks::start(job, signals.original_mask)?;
-    let mut supervisor =
-        Supervisor { ranks, stage: Stage::Running, blame: None, has_reported: false };
+    let mut supervisor = Supervisor {
+        ranks,
+        stage: Stage::Running,
+        blame: None,
+        has_reported: false,
+        keep_going: job.keep_going,
+        first_failure: None,
+        has_survivor: false,
+    };
 
     while !supervisor.ranks.is_empty() {
         let [has_relay, has_signal] = supervisor.wait(&launcher, signals)?;
@@ -117,7 +129,12 @@ impl Supervisor {
             let Some(rank) = self.ranks.remove(process) else { continue };
             match &mut self.blame {
                 Some(blame) => blame.consider(rank, Ending(status)),
-                None if status.success() => {}
+                None if status.success() => self.has_survivor = true,
+                None if self.keep_going && matches!(self.stage, Stage::Running) => {
+                    report(format_args!("rank {rank} {}", Ending(status)));
+                    self.first_failure.get_or_insert(Ending(status));
+                    self.has_survivor = false;
+                }
                 None => {
                     self.blame = Some(Blame::new(rank, Ending(status), self.ranks.exiting()));
                     if matches!(self.stage, Stage::Running) {
@@ -140,6 +157,7 @@ impl Supervisor {
     }
 
     fn exit_code(&self) -> Option<u8> {
-        self.blame.as_ref().map(Blame::exit_code)
+        let unsurvived = self.first_failure.filter(|_| !self.has_survivor).map(Ending::exit_code);
+        self.blame.as_ref().map(Blame::exit_code).or(unsurvived)
     }
 }

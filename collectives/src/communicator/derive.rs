@@ -29,7 +29,7 @@ impl Ids {
         Self { next: AtomicU64::new(rank as u64 + 1), step: ranks as u64 }
     }
 
-    fn propose(&self) -> u64 {
+    pub(super) fn propose(&self) -> u64 {
         self.next.fetch_add(self.step, Relaxed)
     }
 }
@@ -128,7 +128,7 @@ impl Communicator {
     }
 
     /// `ranks` includes this one.
-    fn derive(&self, id: u64, ranks: &[usize], tuning: &Tuning) -> Result<Self> {
+    pub(super) fn derive(&self, id: u64, ranks: &[usize], tuning: &Tuning) -> Result<Self> {
         let id = u32::try_from(id).ok().filter(|&id| id < u32::MAX / CONTEXTS).ok_or_else(|| {
             let limit = u64::from(u32::MAX / CONTEXTS) / self.ids.step;
             Error::Argument(format!(

@@ -1,7 +1,7 @@
 //! Running one collective to its end.
 
 use bytemuck::Pod;
-use weftlink_engine::{Endpoint, Error, Result, SharedEndpoint};
+use weftlink_engine::{Endpoint, Error, Guard, Result, SharedEndpoint};
 use weftlink_memory::device::Gpu;
 
 use super::Communicator;
@@ -45,7 +45,8 @@ impl Running<'_> {
         };
         // SAFETY: the endpoint stays in its place.
         let error = unsafe { self.endpoint.with_endpoint(abort) };
-        self.cancel();
+        let error = self.endpoint.failed(error);
+        self.endpoint.cancel_after(&self.execution.take_unfinished(), Some(&error));
         error
     }
 }
@@ -129,6 +130,7 @@ impl Communicator {
         let mut spare;
         // SAFETY: the endpoint stays in its place.
         let mut guard = unsafe { endpoint.lock_endpoint() };
+        guard.check_process()?;
         let Ledger { calls, plans, blocking_scratch, .. } = group.ledger_mut(&mut guard);
         let plan = match varying {
             Some((_, plan)) => plan,
@@ -144,7 +146,11 @@ impl Communicator {
             spare = Scratch::default();
             &mut spare
         };
-        let (scratch, blocks) = (scratch.at_least(plan.scratch_bytes), varying.map(|it| it.0));
+        let scratch = match scratch.at_least(plan.scratch_bytes) {
+            Ok(scratch) => scratch,
+            Err(error) => return Err(self.refuse(guard, number, error)),
+        };
+        let blocks = varying.map(|it| it.0);
         let finishing = plan.needs_finishing.then_some(plan.contributions);
         let execution = Execution::new(group, (plan, bound), blocks, number, scratch);
         let mut running = Running { execution, endpoint };
@@ -182,6 +188,16 @@ impl Communicator {
             finish(unsafe { &mut *bound.output }, data_type, op, contributions);
         }
         Ok(())
+    }
+
+    /// Fails a collective that has been counted, and has posted nothing.
+    #[cold]
+    fn refuse(&self, mut guard: Guard<'_>, number: u64, error: Error) -> Error {
+        self.group.ledger_mut(&mut guard).calls.fail(number);
+        guard.abort_context(self.group.context, number, error.clone());
+        drop(guard);
+        self.channel.endpoint().cancel(&[]);
+        error
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weftlink_engine::{Endpoint, Error, Progress, Result, SharedEndpoint, Task, Ticket};
+use weftlink_engine::{Endpoint, Error, PeerName, Progress, Result, SharedEndpoint, Task, Ticket};
 use weftlink_memory::device::Gpu;
 
 use super::devices::Devices;
@@ -166,7 +166,7 @@ unsafe fn execute(
     // SAFETY: the caller's promise.
     let (group, varying) =
         unsafe { (&*Arc::as_ptr(group), varying.as_ref().map(|it| &*Arc::as_ptr(it))) };
-    Execution::new(group, planned, varying, number, scratch.at_least(0))
+    Execution::new(group, planned, varying, number, scratch.bytes())
 }
 
 impl Task for Background {
@@ -179,9 +179,11 @@ impl Task for Background {
             match (self.stage, &mut self.staging) {
                 (Stage::Queued, _) => {
                     let envelope = execution.traffic.envelope;
+                    endpoint.check_process()?;
                     endpoint.check_context(envelope.context, envelope.tag)?;
                     self.scratch = self.group.ledger_mut(endpoint).take_scratch();
-                    execution.traffic.memory.0[2] = self.scratch.at_least(self.plan.scratch_bytes);
+                    execution.traffic.memory.0[2] =
+                        self.scratch.at_least(self.plan.scratch_bytes)?;
                     self.stage =
                         if self.widening.is_some() { Stage::Between } else { Stage::Running };
                 }
@@ -228,13 +230,16 @@ impl Task for Background {
     }
 
     fn give_up(&mut self, endpoint: &mut Endpoint, error: Option<Error>) -> (Error, Vec<Ticket>) {
+        let is_cancelled = error.is_none();
         let error = error.unwrap_or_else(|| Error::Cancelled(self.execution.describe()));
-        self.execution.abort(endpoint, &error);
-        self.group.ledger_mut(endpoint).calls.leave(self.number());
+        // A scope cancels its collectives when another of its calls has failed.
+        let reason = (is_cancelled && endpoint.failure().is_some())
+            .then(|| endpoint.reason_to_give_up(&error.to_string()));
+        self.execution.abort(endpoint, reason.as_ref().unwrap_or(&error));
         (error, self.execution.take_unfinished())
     }
 
-    fn describe(&self, endpoint: &Endpoint) -> String {
+    fn describe(&self, endpoint: &Endpoint) -> (String, Vec<PeerName>) {
         self.execution.describe_wait(endpoint)
     }
 }

@@ -70,7 +70,7 @@ impl Devices {
         len: usize,
     ) -> Result<*const u8> {
         let Some(gpu) = self.holding(start) else { return Ok(start) };
-        let copy = self.pieces[piece].at_least(len).as_mut_ptr();
+        let copy = self.pieces[piece].at_least(len)?.as_mut_ptr();
         // SAFETY: the caller's promise.
         unsafe { gpu.copy(start, copy, len) }?;
         Ok(copy)
@@ -89,7 +89,7 @@ impl Devices {
             fill(target);
             return Ok(());
         };
-        let copy = self.pieces[2].at_least(target.len()).as_mut_ptr();
+        let copy = self.pieces[2].at_least(target.len())?.as_mut_ptr();
         fill(slice_from_raw_parts_mut(copy, target.len()));
         // SAFETY: the caller's promise.
         Ok(unsafe { gpu.copy(copy, target.cast(), target.len()) }?)

@@ -10,9 +10,10 @@ use weftlink_engine::{Endpoint, Envelope, Error, Outcome, PeerId, Result, Select
 
 use super::{Traffic, describe};
 use crate::Call;
+use crate::group::Group;
 
 /// Set in the tag of a notice, so that no plan receives it.
-const NOTICE: u64 = 1 << 63;
+pub(super) const NOTICE: u64 = 1 << 63;
 const EMPTY: *mut [u8] = slice_from_raw_parts_mut(NonNull::dangling().as_ptr(), 0);
 /// How many waiting messages a collective looks at when it ends. More are those of ranks that are
 /// far ahead, and looking through them every time would take time that grows as their square.
@@ -91,11 +92,21 @@ impl Traffic<'_> {
 
     #[cold]
     pub(super) fn mismatch(&self, endpoint: &Endpoint, got: Outcome) -> Error {
-        let own = self.own_stamp(endpoint, &got);
-        let (us, them) =
-            (endpoint.name(self.group.peers[self.group.rank]), endpoint.name(got.peer));
-        let when =
-            if got.tag & !NOTICE < self.envelope.tag { "in an earlier collective, " } else { "" };
+        let is_earlier = got.tag & !NOTICE < self.envelope.tag;
+        self.group.mismatch(endpoint, (self.own_stamp(endpoint, &got), got), is_earlier)
+    }
+}
+
+impl Group {
+    /// The error for a message that does not suit this rank's `own` fingerprint.
+    pub(super) fn mismatch(
+        &self,
+        endpoint: &Endpoint,
+        (own, got): (Option<u64>, Outcome),
+        is_earlier: bool,
+    ) -> Error {
+        let (us, them) = (endpoint.name(self.peers[self.rank]), endpoint.name(got.peer));
+        let when = if is_earlier { "in an earlier collective, " } else { "" };
         let varies = own.and_then(Call::from_fingerprint).is_some_and(|own| own.kind.is_varying());
         let ours = describe(own);
         Error::Mismatch(if own == Some(got.stamp) && varies {

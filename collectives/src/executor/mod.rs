@@ -2,6 +2,7 @@
 
 mod background;
 mod devices;
+mod history;
 mod mismatch;
 mod poster;
 mod prepared;
@@ -13,7 +14,7 @@ mod widening;
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use weftlink_engine::{Endpoint, Envelope, Error, PeerId, Result, Ticket};
+use weftlink_engine::{Endpoint, Envelope, Error, PeerId, PeerName, Result, Ticket};
 
 pub(crate) use self::background::Background;
 use self::poster::Poster;
@@ -174,16 +175,19 @@ impl<'a> Execution<'a> {
     /// Looks for a reason why nothing has happened for so long.
     #[cold]
     pub(crate) fn check_stall(&mut self, endpoint: &mut Endpoint) -> Result<()> {
+        endpoint.check_context(self.traffic.envelope.context, self.traffic.envelope.tag)?;
         self.traffic.send_notices(endpoint);
         self.traffic.find_mismatch(endpoint, usize::MAX).map_or(Ok(()), Err)
     }
 
     /// Who has not done their part, in words.
     #[cold]
-    pub(crate) fn describe_wait(&self, endpoint: &Endpoint) -> String {
-        let peers = self.traffic.awaited_peers();
-        let names: Vec<_> = peers.into_iter().map(|peer| endpoint.name(peer).to_string()).collect();
-        format!("{} in {}", names.join(" and "), self.describe())
+    pub(crate) fn describe_wait(&self, endpoint: &Endpoint) -> (String, Vec<PeerName>) {
+        let Envelope { context, tag: number, .. } = self.traffic.envelope;
+        let (absent, details) =
+            endpoint.absentees((context, number), &self.traffic.awaited_peers());
+        let (names, colon) = (PeerName::list(&absent), if details.is_empty() { "" } else { ": " });
+        (format!("{names} in {} (collective {number}){colon}{details}", self.describe()), absent)
     }
 
     fn describe(&self) -> String {
@@ -197,6 +201,7 @@ impl<'a> Execution<'a> {
         if weftlink_tracing::is_on() {
             self.trace_end(endpoint, Some(error));
         }
+        self.traffic.group.ledger_mut(endpoint).calls.fail(tag);
         endpoint.abort_context(context, tag, error.clone());
     }
 

@@ -35,15 +35,7 @@ pub(super) struct Staging {
 impl Staging {
     pub(super) fn new(user: Option<UserKernel>, devices: Devices, element: usize) -> Self {
         let (mut buffer, spare) = (Scratch::default(), Scratch::default());
-        Self {
-            user,
-            devices,
-            element,
-            free: buffer.at_least(0),
-            buffer,
-            spare,
-            arrivals: Vec::new(),
-        }
+        Self { user, devices, element, free: buffer.bytes(), buffer, spare, arrivals: Vec::new() }
     }
 
     /// Reduces the last round's arrivals, and does the local steps of the next, if there is one.
@@ -67,7 +59,7 @@ impl Staging {
             Local { traffic: &execution.traffic, staging: self, needed: 0, result: Ok(()) };
         round.into_iter().for_each(|round| execution.name_steps(round, &mut local));
         let Local { needed, result, .. } = local;
-        self.free = self.buffer.at_least(needed);
+        self.free = self.buffer.at_least(needed)?;
         result
     }
 
@@ -77,12 +69,11 @@ impl Staging {
         operands: (*mut [u8], *const u8, *const u8),
     ) -> Result<()> {
         let Self { user, devices, element, spare, .. } = self;
+        let spare = spare.at_least(if user.is_some() { operands.0.len() } else { 0 })?;
         // SAFETY: the caller's promise, which holds for each piece too.
         unsafe {
             devices.combine(operands, *element, |into, left, right| match user {
-                Some(user) => {
-                    user.apply(into, left, right, &mut spare.at_least(into.len())[..into.len()])
-                }
+                Some(user) => user.apply(into, left, right, &mut spare[..into.len()]),
                 None => (traffic.kernel)(into.cast(), left, right, into.len()),
             })
         }

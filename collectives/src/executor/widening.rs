@@ -88,7 +88,7 @@ impl Widening {
         let counts: Vec<_> = self.blocks.iter().map(count).collect();
         let packed = Blocks::packed(&counts).expect("a chunk is small");
         let len = packed.extent() * size_of::<f32>();
-        let wide: &mut [f32] = bytemuck::cast_slice_mut(&mut self.wide.at_least(len)[..len]);
+        let wide: &mut [f32] = bytemuck::cast_slice_mut(&mut self.wide.at_least(len)?[..len]);
         for (block, place) in self.blocks.iter().zip(packed.ranges()).filter(|it| !it.1.is_empty())
         {
             let input = part(self.narrow.input.cast_mut(), block.start + start, place.len() * HALF);
@@ -118,7 +118,7 @@ impl Widening {
         if plan.contributions == 0 || self.result.is_empty() {
             return Ok(());
         }
-        let wide: &mut [f32] = bytemuck::cast_slice_mut(self.wide.at_least(0));
+        let wide: &mut [f32] = bytemuck::cast_slice_mut(self.wide.bytes());
         let result = &mut wide[self.result.clone()];
         if plan.needs_finishing {
             finish(bytemuck::cast_slice_mut(result), DataType::F32, self.op, plan.contributions);

@@ -1,36 +1,34 @@
 //! Giving up: on one operation, or on a context, whose other users are then told.
 
+use super::faults::cause;
+use super::matching::Announcement;
 use super::op::{OpId, Role, Stage};
 use super::peer::State;
-use super::{Core, Endpoint, Fault, PeerId, Ticket, trace};
-use crate::wire::{self, Abort, Header, kind, verdict};
-use crate::{Error, PeerName, Result};
+use super::{Core, Endpoint, Envelope, Fault, PeerId, Ticket, trace};
+use crate::wire::{Header, kind, verdict};
+use crate::{Error, Result};
 
-const MAX_ABORTED_CONTEXTS: usize = 1 << 16;
-const MAX_CAUSE_BYTES: usize = 768;
+/// How many aborted contexts are remembered that no communicator here uses.
+const MOST_UNUSED: usize = 1 << 10;
 
 pub(super) struct AbortedContext {
     context: u32,
     first_tag: u64,
     error: Error,
-    /// Whether this endpoint passes it on.
-    announced: bool,
+    reach: Reach,
+    /// Greater for a later one.
+    serial: u64,
 }
 
-impl AbortedContext {
-    fn message(&self) -> (Header, wire::Payload) {
-        let (cause, culprit, text) = match &self.error {
-            Error::PeerLost { peer, cause } => (Abort::PEER_LOST, Some(*peer), cause.clone()),
-            Error::Abandoned { peer, cause } => (Abort::ABANDONED, Some(*peer), cause.clone()),
-            Error::Mismatch(calls) => (Abort::MISMATCH, None, calls.clone()),
-            other => (Abort::ABANDONED, None, other.to_string()),
-        };
-        let rank = if let Some(PeerName::Rank(rank)) = culprit { rank as u64 } else { u64::MAX };
-        let text = &text[..text.floor_char_boundary(MAX_CAUSE_BYTES)];
-        let header =
-            Header { context: self.context, ..Header::new(kind::ABORT, self.first_tag, 0) };
-        (header, wire::join(&Abort { cause, rank }, text.as_bytes()))
-    }
+/// Whom this endpoint tells of an abort.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reach {
+    /// Those whose messages it stops.
+    Partners,
+    /// Every peer that it has a link to, now or later.
+    Linked,
+    /// The same, and they pass it on.
+    Everyone,
 }
 
 impl Endpoint {
@@ -42,9 +40,7 @@ impl Endpoint {
         }
         let id = ticket.id();
         if self.core.ops.live(id).is_some() {
-            self.await_halt(id);
-            self.core.withdraw(id, Error::StaleRequest);
-            self.core.ask_to_halt(id);
+            self.core.withdraw_and_halt(id, Error::StaleRequest);
         }
     }
 
@@ -73,14 +69,12 @@ impl Endpoint {
     /// Fails every operation of a context from `first_tag` on, now and later, here and at each
     /// connected peer.
     pub fn abort_context(&mut self, context: u32, first_tag: u64, error: Error) {
-        let index = self.core.abort(context, first_tag, error);
-        if !std::mem::replace(&mut self.core.aborts[index].announced, true) {
-            let (header, payload) = self.core.aborts[index].message();
-            let ready = self.core.peers.iter().filter(|(_, peer)| peer.state == State::Ready);
-            for peer in ready.map(|(id, _)| id).collect::<Vec<_>>() {
-                self.core.tell(peer, header, &payload, None);
-            }
-        }
+        self.core.abort((context, first_tag), error, Reach::Linked);
+    }
+
+    /// Fails every operation of a context at every rank of the job.
+    pub(crate) fn abort_everywhere(&mut self, context: u32, error: Error) {
+        self.core.abort((context, 0), error, Reach::Everyone);
     }
 
     /// Whether every notice that is due to a peer has been handed to its transport.
@@ -101,10 +95,31 @@ impl Endpoint {
 impl Core {
     #[inline(always)]
     pub(super) fn check_context(&self, context: u32, tag: u64) -> Result<()> {
-        match self.aborts.iter().find(|abort| abort.context == context && abort.first_tag <= tag) {
-            Some(abort) => Err(abort.error.clone()),
-            None => Ok(()),
+        if self.aborts.is_empty() {
+            return Ok(());
         }
+        self.find_abort(context, tag).map_or(Ok(()), |index| Err(self.aborts[index].error.clone()))
+    }
+
+    #[inline(never)]
+    fn find_abort(&self, context: u32, tag: u64) -> Option<usize> {
+        let index = self.aborts.binary_search_by_key(&context, |abort| abort.context).ok()?;
+        (self.aborts[index].first_tag <= tag).then_some(index)
+    }
+
+    /// Returns whether nothing can ever receive a message, which then holds no credit.
+    #[cold]
+    pub(super) fn refuse_if_aborted(&mut self, from: PeerId, message: &Announcement) -> bool {
+        let Some(index) = self.find_abort(message.envelope.context, message.envelope.tag) else {
+            return false;
+        };
+        self.peers[from].credit.consume(message.eager);
+        self.activate(from);
+        // Otherwise it has been told already.
+        if self.aborts[index].reach == Reach::Partners {
+            self.announce(index, vec![from]);
+        }
+        true
     }
 
     #[cold]
@@ -140,41 +155,74 @@ impl Core {
                     && op.partner == partner
             });
             for id in matched {
-                let cause = "it cancelled its send".to_owned();
-                self.ops.fail(id, Error::Abandoned { peer: self.peers[from].name, cause });
+                self.ops.fail(id, self.abandoned_by(from, "it cancelled its send"));
             }
         }
         Ok(())
     }
 
-    /// Returns the context's place in `aborts`.
-    fn abort(&mut self, context: u32, first_tag: u64, error: Error) -> usize {
-        let abort = AbortedContext { context, first_tag, error: error.clone(), announced: false };
-        let index = match self.aborts.iter().position(|abort| abort.context == context) {
-            Some(index) if self.aborts[index].first_tag <= first_tag => return index,
-            Some(index) => {
-                self.aborts[index] = abort;
+    fn abort(&mut self, (context, first_tag): (u32, u64), error: Error, reach: Reach) {
+        self.forget_old_abort();
+        let serial = self.aborts.iter().map(|abort| abort.serial + 1).max().unwrap_or(0);
+        let new = AbortedContext { context, first_tag, error, reach, serial };
+        let mut partners = Vec::new();
+        let index = match self.aborts.binary_search_by_key(&context, |abort| abort.context) {
+            Ok(index) => {
+                let old = &mut self.aborts[index];
+                if old.first_tag > first_tag {
+                    *old = AbortedContext { reach: old.reach.max(reach), ..new };
+                } else if old.reach < reach {
+                    old.reach = reach;
+                } else {
+                    return;
+                }
                 index
             }
-            None => {
-                self.aborts.push(abort);
-                self.aborts.len() - 1
+            Err(index) => {
+                self.aborts.insert(index, new);
+                index
             }
         };
-        let affected = self.ops.live_ids(|op| {
-            (op.role == Role::Send || op.is_receive())
-                && op.envelope.context == context
-                && op.envelope.tag >= first_tag
-        });
-        let (header, payload) = self.aborts[index].message();
-        for id in affected {
-            // The cause goes first, or the peer would blame this endpoint for the withdrawal.
-            if self.ops.table[id].stage != Stage::Waiting {
-                self.tell(self.ops.table[id].peer, header, &payload, None);
-            }
-            self.withdraw(id, error.clone());
+        let AbortedContext { first_tag, reach, ref error, .. } = self.aborts[index];
+        let error = error.clone();
+        let is_affected =
+            |envelope: &Envelope| envelope.context == context && envelope.tag >= first_tag;
+        let affected = self
+            .ops
+            .live_ids(|op| (op.role == Role::Send || op.is_receive()) && is_affected(&op.envelope));
+        let started =
+            affected.iter().map(|&id| &self.ops.table[id]).filter(|op| op.stage != Stage::Waiting);
+        partners.extend(started.map(|op| op.peer));
+        partners.extend(self.drop_all_unexpected(is_affected));
+        if reach > Reach::Partners {
+            partners
+                .extend(self.peers.iter().filter(|it| it.1.state == State::Ready).map(|it| it.0));
         }
-        index
+        // The cause goes first, or a peer would blame this endpoint for the withdrawal.
+        self.announce(index, partners);
+        affected.into_iter().for_each(|id| self.withdraw_and_halt(id, error.clone()));
+    }
+
+    fn forget_old_abort(&mut self) {
+        let is_unused = |(_, abort): &(usize, &AbortedContext)| !self.is_in_use(abort.context);
+        let unused = || self.aborts.iter().enumerate().filter(is_unused);
+        if self.aborts.len() > MOST_UNUSED
+            && unused().count() > MOST_UNUSED
+            && let Some((oldest, _)) = unused().min_by_key(|(_, abort)| abort.serial)
+        {
+            self.aborts.remove(oldest);
+        }
+    }
+
+    fn announce(&mut self, index: usize, mut peers: Vec<PeerId>) {
+        let AbortedContext { context, first_tag, ref error, reach, .. } = self.aborts[index];
+        let header = Header::new(kind::ABORT, first_tag, (reach == Reach::Everyone).into());
+        let payload = cause::write(error);
+        peers.sort_unstable();
+        peers.dedup();
+        peers
+            .into_iter()
+            .for_each(|peer| self.tell(peer, Header { context, ..header }, &payload, None));
     }
 
     pub(super) fn on_abort(
@@ -183,28 +231,19 @@ impl Core {
         header: &Header,
         payload: &[u8],
     ) -> Result<(), Fault> {
-        let (Abort { cause: code, rank }, text) = wire::split(payload)
-            .filter(|(_, text)| {
-                text.len() <= MAX_CAUSE_BYTES && self.aborts.len() < MAX_ABORTED_CONTEXTS
-            })
+        let error = cause::read(self.peers[from].name, payload)
             .ok_or(Fault::Protocol("it sent a malformed abort"))?;
-        let peer =
-            if rank == u64::MAX { self.peers[from].name } else { PeerName::Rank(rank as usize) };
-        let cause = String::from_utf8_lossy(text).into_owned();
-        let error = match code {
-            Abort::PEER_LOST => Error::PeerLost { peer, cause },
-            Abort::MISMATCH => Error::Mismatch(cause),
-            _ => Error::Abandoned { peer, cause },
-        };
-        self.abort(header.context, header.tag, error);
+        let reach = if header.stamp == 0 { Reach::Partners } else { Reach::Everyone };
+        self.abort((header.context, header.tag), error, reach);
         Ok(())
     }
 
     /// Tells a peer that has just connected.
     pub(super) fn announce_aborts_to(&mut self, peer: PeerId) {
-        let announced = self.aborts.iter().filter(|abort| abort.announced);
-        for (header, payload) in announced.map(AbortedContext::message).collect::<Vec<_>>() {
-            self.tell(peer, header, &payload, None);
+        for index in 0..self.aborts.len() {
+            if self.aborts[index].reach > Reach::Partners {
+                self.announce(index, vec![peer]);
+            }
         }
     }
 }

@@ -1,8 +1,6 @@
 //! Leaving without losing what was sent. It is not collective, and waits for a peer only as long
 //! as that peer has something of ours to receive.
 
-use std::time::{Duration, Instant};
-
 use super::lane::{LOOPBACK, Lane};
 use super::op::{Op, Role, Stage};
 use super::peer::{Peer, State};
@@ -14,6 +12,11 @@ impl Endpoint {
     /// Stops receiving. Messages are refused from now on, so two endpoints that both close with
     /// unmatched sends do not wait for each other.
     pub(crate) fn start_closing(&mut self) {
+        // This may be the only rank that a neighbour's crash has shown to.
+        if self.core.peers.len() > 2 {
+            self.maintain_now();
+            self.catch_up();
+        }
         self.core.closing = true;
         for id in self.core.ops.live_ids(|op| !matches!(op.role, Role::Send | Role::Put)) {
             self.core.withdraw(id, Error::StaleRequest);
@@ -31,7 +34,7 @@ impl Endpoint {
         let mut drained = self.say_goodbye();
         if drained && !self.core.railed.is_empty() {
             // A rail that has failed counts as drained, until a poll says that it has.
-            self.maintain_after(Instant::now(), Duration::ZERO);
+            self.maintain_now();
             self.catch_up();
             drained = self.say_goodbye();
         }
@@ -82,6 +85,10 @@ impl Peer {
                 Some(rails) => rails.is_drained(lanes),
                 None => self.paths().all(|path| lanes[path.lane].transport.is_drained(path.link)),
             }
+    }
+
+    pub(super) fn is_confirmed(&self) -> bool {
+        self.state == State::Ready && !self.is_unconfirmed()
     }
 
     /// Whether it has yet to use any of its rails, which it does only when it polls.

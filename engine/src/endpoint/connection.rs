@@ -11,9 +11,8 @@ use weftlink_bootstrap::Secret;
 use super::lane::LOOPBACK;
 use super::op::{Role, Stage};
 use super::peer::{self, Peer, State};
-use super::pump::Urgent;
 use super::{Core, Endpoint, Envelope, Fault, PeerId, Selector};
-use crate::wire::{Header, Payload, kind};
+use crate::wire::{Header, kind};
 use crate::{Address, Error, PeerName, Result};
 
 /// The contexts below this are for channels.
@@ -250,10 +249,7 @@ impl Core {
     /// It waits in the queue if the peer has no link yet.
     fn say_hang_up(&mut self, to: PeerId, (ours, theirs): (u32, u32), is_answer: bool) {
         let header = Header::new(kind::HANG_UP, ours.into(), is_answer.into());
-        let header = Header { context: theirs, ..header };
-        let message = Urgent::Message { header, payload: Payload::new(), hold: None };
-        self.peers[to].urgent.push_back(message);
-        self.activate(to);
+        self.tell_once_linked(to, Header { context: theirs, ..header }, &[]);
     }
 
     pub(super) fn on_hang_up(&mut self, from: PeerId, header: &Header) -> Result<(), Fault> {

@@ -97,6 +97,10 @@ impl Tally {
     pub(super) fn sends(&self) -> u64 {
         self.sent_at_once.and(self.queued).0
     }
+
+    pub(super) fn receives(&self) -> u64 {
+        self.received_whole.and(self.offered).0
+    }
 }
 
 #[derive(Default)]
@@ -177,6 +181,7 @@ impl Endpoint {
     /// # Errors
     /// If the peer has been removed.
     pub fn counters(&self, peer: PeerId) -> Result<Counters> {
+        self.check_process()?;
         let peer = self.core.peers.get(peer).ok_or_else(peer::removed)?;
         let Tally { sent_at_once, received_whole, queued, offered, retries, link } = &peer.tally;
         let read = |tally: &RailTally, (sent, received): (Flow, Flow), is_up, kept: usize| {

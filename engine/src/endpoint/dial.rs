@@ -100,7 +100,7 @@ impl Endpoint {
             && self.core.peers[id].state == State::Connecting
             && !self.may_yet_connect(other_end)
         {
-            self.lose_peer(id, error, false);
+            self.give_up_dialling(id, error);
         }
     }
 

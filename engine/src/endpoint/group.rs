@@ -31,7 +31,7 @@ pub(super) struct Groups {
 }
 
 impl Groups {
-    fn members(&self, context: u32) -> Option<&Arc<Members>> {
+    pub(super) fn members(&self, context: u32) -> Option<&Arc<Members>> {
         self.by_context.get(&context)
     }
 }
@@ -54,7 +54,10 @@ impl Core {
     }
 
     pub(super) fn note_crash(&mut self, peer: PeerId) {
-        if self.groups.by_context.values().any(|members| members.ranks.contains_key(peer)) {
+        let is_member = self.groups.by_context.values().any(|it| it.ranks.contains_key(peer));
+        // A rank's first channel may be yet to come.
+        if (is_member || self.peers[peer].rank().is_some()) && !self.groups.crashed.contains(&peer)
+        {
             self.groups.crashed.push(peer);
         }
         for id in self.matcher.posted_any.clone() {
@@ -72,12 +75,13 @@ impl Endpoint {
 
     pub(crate) fn forget_members(&mut self, context: u32) {
         self.core.groups.by_context.remove(&context);
+        self.retire_agreements(context);
     }
 
     /// Connects to the members that it watches, and fails if none is left that could send.
     pub(crate) fn watch_group(&mut self, context: u32) -> Result<()> {
         let Some(members) = self.core.groups.members(context).cloned() else { return Ok(()) };
-        let own = self.core.peer_ids.get(&self.address.id()).and_then(|&it| members.ranks.get(it));
+        let own = members.ranks.get(self.core.own);
         let (before, after) = members.peers.split_at(own.copied().unwrap_or(0));
         let mut watched = 0;
         for &peer in after.iter().chain(before) {
@@ -92,7 +96,8 @@ impl Endpoint {
         if others.clone().any(|peer| peer.state != State::Gone) {
             return Ok(());
         }
-        others.next().map_or(Ok(()), |peer| peer.check()).map_err(|error| match error {
+        let suspect = others.clone().find(|peer| !peer.has_left).or_else(|| others.next());
+        suspect.map_or(Ok(()), |peer| peer.check()).map_err(|error| match error {
             Error::PeerLost { peer, cause } if members.peers.len() > 2 => Error::PeerLost {
                 peer,
                 cause: format!("{cause}, and no other rank is left to send"),

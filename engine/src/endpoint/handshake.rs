@@ -124,7 +124,7 @@ impl Endpoint {
         handshake.their_speed = f64::from_bits(header.stamp);
         match (header.kind, handshake.hello, handshake.proved) {
             (kind::HELLO, None, _)
-                if header.context == wire::VERSION.into() && header.sequence == 0 =>
+                if header.context == u32::from(wire::VERSION) && header.sequence == 0 =>
             {
                 let (hello, mac) = wire::split::<Hello>(payload).ok_or(UNEXPECTED)?;
                 let is_placed =
@@ -169,7 +169,13 @@ impl Endpoint {
             (kind::SELECT, _, true) if handshake.other_end() < Some(our_id) => {
                 return self.adopt(lane, link, wire::split(payload).ok_or(UNEXPECTED)?.0);
             }
-            (kind::FAREWELL, ..) => return Err(Fault::Left),
+            (kind::FAREWELL, ..) => {
+                let rank = dialled.and_then(|peer| self.core.peers.get_mut(peer));
+                if let Some(rank) = rank.filter(|peer| peer.rank().is_some()) {
+                    rank.has_left = true;
+                }
+                return Err(Fault::Left);
+            }
             _ => return Err(UNEXPECTED),
         }
 
@@ -296,7 +302,7 @@ impl Endpoint {
             }
             self.lose_if_no_rail_is_left(peer);
         } else if !(self.may_yet_connect(other_end) || handshake.was_dropped && self.redial(peer)) {
-            self.lose_peer(peer, self.core.peers[peer].lost(cause), false);
+            self.give_up_dialling(peer, self.core.peers[peer].lost(cause));
         }
     }
 }

@@ -4,13 +4,14 @@
 //! receives have a queue of their own. A counter keeps the order across queues, so a message goes
 //! to the oldest receive that takes it, and a receive gets the oldest message.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use slotmap::Key as _;
 
 use super::bulk::Grant;
 use super::op::{Op, OpId, Role};
-use super::{Core, Envelope, PeerId};
+use super::peer::Peer;
+use super::{Core, Envelope, Fault, PeerId};
 
 /// Which messages a receive takes.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +69,10 @@ impl Queues {
     }
 }
 
+const NO_MEMORY: Fault = Fault::Protocol(
+    "this process ran out of memory for its messages, and closed its link; \
+     free some memory, or raise the memory limit",
+);
 const SMALLEST_BUFFER: usize = 64;
 /// Buffers of 64 bytes, 128, and so on up to 256 KiB.
 const BUFFER_SIZES: usize = 13;
@@ -97,13 +102,14 @@ impl Matcher {
         }
     }
 
-    fn buffer(&mut self, len: usize) -> Vec<u8> {
+    fn buffer(&mut self, len: usize) -> Result<Vec<u8>, Fault> {
         if len == 0 {
-            return Vec::new();
+            return Ok(Vec::new());
         }
         let class = size_class(len);
-        let pooled = self.pool.get_mut(class).and_then(Vec::pop);
-        pooled.unwrap_or_else(|| Vec::with_capacity(SMALLEST_BUFFER << class))
+        let mut buffer = self.pool.get_mut(class).and_then(Vec::pop).unwrap_or_default();
+        buffer.try_reserve_exact(SMALLEST_BUFFER << class).or(Err(NO_MEMORY))?;
+        Ok(buffer)
     }
 
     pub(super) fn recycle(&mut self, mut buffer: Vec<u8>) {
@@ -163,11 +169,12 @@ impl Core {
         from: PeerId,
         announcement: Announcement,
         data: &[u8],
-    ) {
-        let mut buffer = self.matcher.buffer(announcement.eager);
+    ) -> Result<(), Fault> {
+        let mut buffer = self.matcher.buffer(announcement.eager)?;
         buffer.extend_from_slice(data);
         self.matcher.last_order += 1;
         let unexpected = &mut self.peers[from].queues.unexpected;
+        unexpected.try_reserve(1).or(Err(NO_MEMORY))?;
         if unexpected.is_empty() {
             self.matcher.backlogged.push(from);
         }
@@ -176,6 +183,7 @@ impl Core {
             data: buffer,
             order: self.matcher.last_order,
         });
+        Ok(())
     }
 
     /// The sender of the oldest waiting message that a receive would take, and its place in that
@@ -210,6 +218,33 @@ impl Core {
 
     pub(super) fn backlogged_peers(&self) -> &[PeerId] {
         &self.matcher.backlogged
+    }
+
+    /// The contexts in which messages wait.
+    pub(super) fn waiting_contexts(&self) -> BTreeSet<u32> {
+        let queues =
+            self.matcher.backlogged.iter().map(|&from| &self.peers[from].queues.unexpected);
+        queues.flatten().map(|message| message.announcement.envelope.context).collect()
+    }
+
+    /// Drops every waiting message that `unwanted` picks, and returns their senders.
+    pub(super) fn drop_all_unexpected(
+        &mut self,
+        unwanted: impl Fn(&Envelope) -> bool,
+    ) -> Vec<PeerId> {
+        let mut senders = self.matcher.backlogged.clone();
+        senders.retain(|&from| {
+            let Peer { queues: Queues { unexpected, .. }, credit, .. } = &mut self.peers[from];
+            let before = unexpected.len();
+            unexpected.retain(|Unexpected { announcement, .. }| {
+                unwanted(&announcement.envelope)
+                    .then(|| credit.release(announcement.eager))
+                    .is_none()
+            });
+            unexpected.len() < before
+        });
+        self.matcher.backlogged.retain(|&from| !self.peers[from].queues.unexpected.is_empty());
+        senders
     }
 
     /// Takes a waiting message out of its queue, and frees its credit.

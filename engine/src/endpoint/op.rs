@@ -12,7 +12,7 @@ use super::rma::WindowQuery;
 use super::trace::Traced;
 use super::{Combine, Endpoint, Envelope, PeerId};
 
-use crate::{Error, Result};
+use crate::{Error, PeerName, Result};
 
 /// Names a posted operation until its outcome is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -212,9 +212,7 @@ impl Ops {
     /// would wait for the narrow stores before them.
     #[inline(always)]
     pub(super) fn insert(&mut self, make: impl FnOnce() -> Op) -> Result<OpId> {
-        let Some((id, op)) = self.table.claim() else {
-            return Err(Error::TooManyRequests { limit: OpTable::LIMIT });
-        };
+        let Some((id, op)) = self.table.claim() else { return Err(self.table.refusal()) };
         // A vacant op owns nothing.
         std::mem::forget(std::mem::replace(op, make()));
         Ok(id)
@@ -321,16 +319,15 @@ impl Endpoint {
         self.core.ops.detached = detached;
     }
 
-    /// What an unfinished operation is waiting for, in words.
-    pub fn describe(&self, ticket: Ticket) -> String {
-        let Some(op) = self.core.ops.table.get(ticket.id()) else { return "nothing".to_owned() };
-        let peer = self.describe_source(Some(op.peer).filter(|peer| !peer.is_null()));
-        match op.role {
-            Role::Send => format!("{peer} to receive a message with tag {}", op.envelope.tag),
-            Role::Receive { any_tag: true } => format!("a message from {peer}"),
-            Role::Receive { .. } => format!("a message with tag {} from {peer}", op.envelope.tag),
-            Role::Put | Role::Query(_) => format!("{peer} to serve an access to its window"),
-        }
+    /// What an unfinished operation is waiting for, in words, and the peer at fault.
+    pub fn describe(&self, ticket: Ticket) -> (String, Vec<PeerName>) {
+        let Some(op) = self.core.ops.table.get(ticket.id()) else { return Default::default() };
+        let (words, peer) = (self.describe_op(op), Some(op.peer).filter(|peer| !peer.is_null()));
+        let words = match peer.and_then(|peer| self.whereabouts(peer)) {
+            Some(whereabouts) => format!("{words}; {whereabouts}"),
+            None => words,
+        };
+        (words, peer.iter().map(|&peer| self.name(peer)).collect())
     }
 
     pub(crate) fn describe_source(&self, peer: Option<PeerId>) -> String {

@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut};
 use weftlink_transport::Token;
 
 use super::op::Op;
+use crate::Error;
 
 /// A slot's index in the low half, and in the high half its generation, which is odd while the op
 /// lives. So a late message for an earlier op finds nothing, and no id is 0.
@@ -66,7 +67,7 @@ pub(super) struct OpTable {
 impl OpTable {
     pub(super) const LIMIT: usize = 4 << 20;
 
-    /// The id of the next op, or `None` at the limit.
+    /// The id of the next op, or `None` if there is no room.
     #[inline(always)]
     pub(super) fn next_id(&mut self) -> Option<OpId> {
         if self.free.is_empty() {
@@ -78,9 +79,21 @@ impl OpTable {
     #[cold]
     fn grow(&mut self) {
         let added = self.slots.len()..(self.slots.len() + 64).min(Self::LIMIT);
+        if self.slots.try_reserve(added.len()).is_err() || self.free.try_reserve(added.end).is_err()
+        {
+            return;
+        }
         self.slots.extend(added.clone().map(|index| Slot { id: index as u64, op: Op::vacant() }));
-        self.free.reserve(self.slots.len());
         self.free.extend(added.rev().map(|index| OpId(index as u64 + GENERATION)));
+    }
+
+    /// Why there is no room.
+    #[cold]
+    pub(super) fn refusal(&self) -> Error {
+        match self.slots.len() {
+            Self::LIMIT => Error::TooManyRequests { limit: Self::LIMIT },
+            count => Error::out_of_memory(format_args!("keep more than {count} requests")),
+        }
     }
 
     /// Takes the next id. The caller then overwrites the op.

@@ -242,6 +242,7 @@ impl Core {
         peer.sends.reserve(4);
         self.active.reserve(1 + self.active.capacity().min(self.peers.len()));
         self.matcher.stock_pool();
+        self.announce_crashes_to(id);
         self.announce_aborts_to(id);
         self.activate(id);
     }
@@ -257,6 +258,7 @@ impl Endpoint {
         peer.address = Some(address);
         self.core.tracer.meet(peer, is_self);
         if is_self && is_new {
+            self.core.own = id;
             self.lanes[LOOPBACK].open_link(loopback::LINK, LinkUser::Peer(id));
             self.core.make_ready(id, LOOPBACK, loopback::LINK, 0);
         }
@@ -273,6 +275,7 @@ impl Endpoint {
         let Some(peer) = self.core.peers.get(id) else { return };
         self.lose_peer(id, peer.lost("it has been removed"), false);
         while self.core.drop_unexpected(id, |_| true) {}
+        self.core.forget_blame(id);
         self.core.newcomers.retain(|&newcomer| newcomer != id);
         self.core.active.retain(|&active| active != id);
         if let Some(peer) = self.core.peers.remove(id) {
@@ -294,10 +297,13 @@ impl Endpoint {
     /// received. `crashed` is whether it went without a goodbye after it had been connected.
     #[cold]
     pub(super) fn lose_peer(&mut self, id: PeerId, error: Error, crashed: bool) {
-        let Some(peer) = self.core.peers.get_mut(id).filter(|peer| peer.state != State::Gone)
-        else {
+        if self.core.is_gone(id) {
             return;
-        };
+        }
+        let (error, crashed) = self.core.explain_loss(id, error, crashed);
+        let peer = &mut self.core.peers[id];
+        // A peer closes its link, with no goodbye of its own, when it hears ours.
+        let crashed = crashed && !peer.told_goodbye;
         if let Some(rails) = &mut peer.rails {
             rails.close(&mut self.lanes);
             self.core.railed.retain(|&railed| railed != id);
@@ -305,12 +311,7 @@ impl Endpoint {
             self.lanes[peer.lane].close_link(peer.link);
         }
         if trace::is_on() {
-            // A peer closes its link, with no goodbye of its own, when it hears ours.
-            self.core.tracer.disconnect(
-                peer.name,
-                crashed && !peer.told_goodbye,
-                &error.to_string(),
-            );
+            self.core.tracer.disconnect(peer.name, crashed, &error.to_string());
         }
         if let Some(session) = peer.session.filter(|_| !peer.has_left) {
             self.core.connections.note_loss(id, session);
@@ -332,8 +333,10 @@ impl Endpoint {
         urgent.iter().filter_map(Urgent::held).for_each(|op| self.core.ops.let_go(op));
         self.core.ops.stirred = true;
         self.end_handshakes_with(endpoint_id);
+        self.core.stir_agreements();
         if crashed {
             self.core.note_crash(id);
+            self.core.spread_rumour(id, &error);
         }
     }
 }

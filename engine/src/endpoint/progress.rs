@@ -30,7 +30,7 @@ impl Endpoint {
         self.polls = self.polls.wrapping_add(1);
         let mut happened = false;
         if self.polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
-            happened = self.maintain_after(Instant::now(), MAINTAIN_EVERY);
+            happened = self.maintain_after(self.now(), MAINTAIN_EVERY);
         }
         for index in 0..self.lanes.len() {
             if self.lanes[index].warmth > 0 {
@@ -80,9 +80,15 @@ impl Endpoint {
 
     fn maintain_on_a_new_tick(&mut self) {
         let coarse_time = clock_gettime(ClockId::MonotonicCoarse);
-        if coarse_time != std::mem::replace(&mut self.last_coarse_time, coarse_time) {
-            self.maintain_after(Instant::now(), Duration::ZERO);
+        if self.environment.is_some() {
+            self.maintain_after(self.now(), MAINTAIN_EVERY);
+        } else if coarse_time != std::mem::replace(&mut self.last_coarse_time, coarse_time) {
+            self.maintain_now();
         }
+    }
+
+    pub(crate) fn maintain_now(&mut self) -> bool {
+        self.maintain_after(self.now(), Duration::ZERO)
     }
 
     /// Does the slow chores, if they have not been done for `interval`.
@@ -114,9 +120,14 @@ impl Endpoint {
             self.watch_groups();
             self.core.ops.registrations.maintain(&mut self.lanes);
             self.watch_strangers();
+            self.watch_for_faults();
             weftlink_tracing::look_for_daemon();
         }
         self.watch_rails(now);
+        if self.has_errands() {
+            self.run_errands();
+            found = true;
+        }
         self.core.ops.stirred |= found;
         found
     }
@@ -142,8 +153,9 @@ impl Endpoint {
     /// Prepares to sleep, and adds the descriptors to sleep on. Returns `None` if there is work to
     /// do first, and otherwise whether those descriptors cover every lane.
     pub(crate) fn arm(&mut self, handles: &mut impl Extend<RawFd>) -> Option<bool> {
-        if self.core.ops.stagings.is_busy()
-            && (self.core.reap_copies() || self.core.ops.stagings.is_busy())
+        if self.has_errands()
+            || self.core.ops.stagings.is_busy()
+                && (self.core.reap_copies() || self.core.ops.stagings.is_busy())
         {
             return None;
         }
@@ -298,6 +310,7 @@ impl Core {
             kind::PUT => self.on_put(from, header, payload),
             kind::QUERY => self.on_query(from, header, payload),
             kind::REPLY => self.on_reply(from, header, payload),
+            kind::CRASHED..=kind::AGREE => self.on_fault_message(from, header, payload),
             _ => Err(Fault::Protocol("it sent a message of an unknown kind")),
         }
     }

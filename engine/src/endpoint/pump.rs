@@ -178,6 +178,15 @@ impl Core {
         }
         self.activate(to);
     }
+
+    /// The same, for a peer that the caller may have yet to connect.
+    pub(super) fn tell_once_linked(&mut self, to: PeerId, header: Header, payload: &[u8]) {
+        if !self.is_gone(to) {
+            let payload = Payload::from_slice(payload);
+            self.peers[to].urgent.push_back(Urgent::Message { header, payload, hold: None });
+            self.activate(to);
+        }
+    }
 }
 
 impl Endpoint {

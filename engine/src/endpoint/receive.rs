@@ -121,7 +121,9 @@ impl Endpoint {
     /// Makes sure that a message could still come, and that its sender's death would be seen.
     #[inline(always)]
     fn expect_from(&mut self, selector: &Selector) -> Result<()> {
-        let Some(from) = selector.peer else { return self.core.check_group(selector.context) };
+        let Some(from) = selector.peer else {
+            return self.check_process().and_then(|()| self.core.check_group(selector.context));
+        };
         let peer = self.core.peers.get(from).ok_or_else(peer::removed)?;
         if peer.state == State::Ready {
             self.lanes[peer.lane].warm();
@@ -157,6 +159,7 @@ impl Endpoint {
     /// # Errors
     /// If there is none, and its source is gone.
     pub fn probe(&mut self, selector: Selector) -> Result<Option<Outcome>> {
+        self.core.check_context(selector.context, selector.tag.unwrap_or(0))?;
         match self.core.find_unexpected(&selector) {
             Some((from, index)) => {
                 Ok(self.core.waiting_from(from).nth(index).map(|(_, found)| found))
@@ -249,8 +252,11 @@ impl Core {
             }
         }
 
+        if !self.aborts.is_empty() && self.refuse_if_aborted(from, &message) {
+            return Ok(());
+        }
         self.peers[from].credit.keep(message.eager)?;
-        self.enqueue_unexpected(from, message, data);
+        self.enqueue_unexpected(from, message, data)?;
         if self.closing {
             self.refuse_unexpected(from);
         }

@@ -87,6 +87,7 @@ pub(crate) struct Mapped {
 impl Endpoint {
     /// Makes a zeroed window. Returns its id, and its memory, which lasts until `close_window`.
     pub(crate) fn open_window(&mut self, len: usize) -> Result<(u64, NonNull<u8>)> {
+        self.check_process()?;
         let memory = Allocation::new(open_flag_offset(len).saturating_add(8))?;
         let address = NonNull::new(memory.as_ptr()).expect("an allocation is not null");
         let id = u64::from_le_bytes(weftlink_bootstrap::random_bytes()?);
@@ -124,7 +125,9 @@ impl Endpoint {
     }
 
     pub(crate) fn unmap_window(&mut self, mapped: Mapped) {
-        self.lanes[mapped.lane].transport.release(mapped.remote);
+        if !self.is_forked {
+            self.lanes[mapped.lane].transport.release(mapped.remote);
+        }
     }
 
     /// Starts a put, if `query` is `None`, or a query.

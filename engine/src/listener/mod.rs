@@ -92,7 +92,7 @@ impl Linking {
         }
         if self.since.elapsed() > timeout {
             let waiting_for = format!("a link to the endpoint at {}", other_end.ip());
-            return Err(Error::Timeout { after: timeout, waiting_for });
+            return Err(Error::Timeout { after: timeout, waiting_for, absent: [].into() });
         }
         Ok(false)
     }
@@ -241,7 +241,7 @@ impl Connector {
         match &mut self.step {
             Step::Calling { line, since, .. } if since.elapsed() > self.timeout => {
                 let waiting_for = format!("the listener at {} to accept", line.other_end);
-                Err(Error::Timeout { after: self.timeout, waiting_for })
+                Err(Error::Timeout { after: self.timeout, waiting_for, absent: [].into() })
             }
             Step::Calling { .. } => {
                 self.endpoint.with(Endpoint::catch_up);

@@ -4,10 +4,13 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 use std::task::Waker;
 
+use weftlink_transport::fork;
+
 use super::Inner;
-use super::lock::Held;
+use super::lock::{BiasedLock, Held};
 use super::tasks::{Tasks, is_task};
 use super::wait::Alarm;
 use crate::{Endpoint, Outcome, Result, Ticket};
@@ -83,12 +86,21 @@ pub struct Guard<'a> {
 
 impl Inner {
     #[inline(always)]
+    pub(super) fn own_lock(&self) -> &BiasedLock {
+        if self.generation.load(Acquire) != fork::generation() {
+            self.disown();
+        }
+        // SAFETY: it is replaced only before this process first gets here.
+        unsafe { &*self.lock.get() }
+    }
+
+    #[inline(always)]
     pub(super) fn lock(&self) -> Guard<'_> {
-        Guard { inner: self, held: ManuallyDrop::new(self.lock.acquire()) }
+        Guard { inner: self, held: ManuallyDrop::new(self.own_lock().acquire()) }
     }
 
     pub(super) fn visit(&self) -> Guard<'_> {
-        Guard { inner: self, held: ManuallyDrop::new(self.lock.visit()) }
+        Guard { inner: self, held: ManuallyDrop::new(self.own_lock().visit()) }
     }
 }
 
@@ -116,9 +128,10 @@ impl Guard<'_> {
                 catch_unwind(AssertUnwindSafe(|| waker.wake())).unwrap_or_else(std::mem::forget);
             }
             let Some(chore) = chore else { return };
-            let returned = chore.run();
-            self.held = ManuallyDrop::new(self.inner.lock.acquire());
-            if let Some(returned) = returned {
+            let (generation, returned) = (fork::generation(), chore.run());
+            self.held = ManuallyDrop::new(self.inner.own_lock().acquire());
+            // The user's code may have forked.
+            if let Some(returned) = returned.filter(|_| generation == fork::generation()) {
                 let State { endpoint, tasks, .. } = self.state();
                 tasks.put_back(returned, endpoint);
             }

@@ -10,9 +10,9 @@ use std::time::Instant;
 
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
-use super::GRACE;
 use super::wait::STALLED_AFTER;
-use crate::{Endpoint, Error, Outcome, Result, Ticket};
+use super::{GRACE, grace_after};
+use crate::{Endpoint, Error, Outcome, PeerName, Result, Ticket};
 
 /// How many tasks of one queue run at once. This bounds their memory, and the cost of an event.
 const RUNNING_PER_QUEUE: usize = 8;
@@ -45,8 +45,8 @@ pub trait Task: Send {
     /// unfinished operations, which the task outlives.
     fn give_up(&mut self, endpoint: &mut Endpoint, error: Option<Error>) -> (Error, Vec<Ticket>);
 
-    /// What it is waiting for, in words.
-    fn describe(&self, endpoint: &Endpoint) -> String;
+    /// What it is waiting for, in words, and the peers at fault.
+    fn describe(&self, endpoint: &Endpoint) -> (String, Vec<PeerName>);
 }
 
 enum Stage {
@@ -59,7 +59,7 @@ enum Stage {
         task: Box<dyn Task>,
         error: Error,
         unfinished: Vec<Ticket>,
-        until: Instant,
+        since: Instant,
     },
     Ended(Result<()>),
 }
@@ -218,10 +218,11 @@ impl Tasks {
                     self.advance_one(key, endpoint, stalled)
                 }
             },
-            Stage::Draining { unfinished, until, .. } => {
+            Stage::Draining { unfinished, since, error, .. } => {
                 unfinished.retain(|&ticket| endpoint.take(ticket).is_none());
-                let is_over =
-                    unfinished.is_empty() && endpoint.has_told_all() || Instant::now() >= *until;
+                let waited = endpoint.now() - *since;
+                let is_over = unfinished.is_empty() && (endpoint.has_told_all() || waited >= GRACE)
+                    || waited >= grace_after(Some(error));
                 if is_over {
                     unfinished.drain(..).for_each(|ticket| endpoint.force_end(ticket));
                 }
@@ -261,7 +262,7 @@ impl Tasks {
             Stage::Queued(mut task) | Stage::Running(mut task) => {
                 let (error, unfinished) = task.give_up(endpoint, error);
                 unfinished.iter().for_each(|&ticket| endpoint.withdraw(ticket));
-                Stage::Draining { task, error, unfinished, until: Instant::now() + GRACE }
+                Stage::Draining { task, error, unfinished, since: endpoint.now() }
             }
             Stage::Away(told) => Stage::Away(told.or(Some(error))),
             other => other,
@@ -292,7 +293,7 @@ impl Tasks {
 
     /// Stands in for a wait's sense of time, for a caller that only ever tests.
     pub(super) fn remind(&mut self, endpoint: &mut Endpoint) {
-        let now = Instant::now();
+        let now = endpoint.now();
         let is_due = now - *self.last_reminded.get_or_insert(now) >= STALLED_AFTER;
         if is_due {
             self.last_reminded = None;
@@ -342,8 +343,8 @@ impl Tasks {
         (old, true)
     }
 
-    pub(super) fn describe(&self, ticket: Ticket, endpoint: &Endpoint) -> String {
-        let Some(entry) = self.entries.get(key_of(ticket)) else { return "nothing".to_owned() };
+    pub(super) fn describe(&self, ticket: Ticket, endpoint: &Endpoint) -> (String, Vec<PeerName>) {
+        let Some(entry) = self.entries.get(key_of(ticket)) else { return Default::default() };
         // A task in a queue waits for whatever the oldest before it does.
         let mut running = self.running.iter().map(|&key| &self.entries[key]);
         let oldest = running.find(|other| other.queue == entry.queue).unwrap_or(entry);
@@ -351,7 +352,7 @@ impl Tasks {
             (Stage::Running(task), _) | (Stage::Queued(_), Stage::Running(task)) => {
                 task.describe(endpoint)
             }
-            _ => "this rank's own reduction".to_owned(),
+            _ => ("this rank's own reduction".to_owned(), Vec::new()),
         }
     }
 }

@@ -14,7 +14,7 @@ pub const WEFTLINK_NO_COLOUR: u64 = 0xFFFF_FFFF_FFFF_FFFF;
 
 /// # Safety
 /// `comm` is live or null, and `made` can be written or is null.
-unsafe fn derive(
+pub(crate) unsafe fn derive(
     comm: *const weftlink_comm,
     made: *mut *mut weftlink_comm,
     make: impl FnOnce(&Communicator) -> Result<Option<Communicator>, Failed>,

@@ -1,11 +1,11 @@
 //! Starting and finishing.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 
 use weftlink::{Builder, Communicator, Error, JobId, Reach};
 
-use crate::arguments::{self, bad, communicator, free, give};
+use crate::arguments::{self, bad, communicator, give};
 use crate::result::{Failed, boundary};
 use crate::weftlink_result;
 
@@ -178,10 +178,14 @@ pub unsafe extern "C" fn weftlink_make_id(
 /// Frees a communicator, which no other thread may be using. Freeing the last of a job's
 /// communicators, windows and persistent collectives delivers what this rank has sent, and cancels
 /// its receives. It is not a collective. NULL is ignored.
+///
+/// It frees the communicator even when it reports a mismatch that no call has. To find one, a rank whose
+/// last collective needed nothing of some others waits up to five seconds for them, at its last handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_finish(comm: *mut weftlink_comm) -> weftlink_result {
     // SAFETY: it came from `weftlink_comm::new`, and is not used again.
-    boundary(|| unsafe { free(comm) })
+    let comm = NonNull::new(comm).map(|comm| unsafe { Box::from_raw(comm.as_ptr()) });
+    boundary(|| Ok(comm.map_or(Ok(()), |comm| comm.0.finish())?))
 }
 
 /// This process's rank, from 0; or -1 for NULL.

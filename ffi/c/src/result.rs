@@ -24,7 +24,7 @@ pub const WEFTLINK_ERROR_MESSAGE_TOO_LARGE: weftlink_result = 4;
 pub const WEFTLINK_ERROR_PEER_LOST: weftlink_result = 5;
 /// A rank gave up its side of this transfer or collective, or has freed its window.
 pub const WEFTLINK_ERROR_ABANDONED: weftlink_result = 6;
-/// The call took longer than WEFTLINK_TIMEOUT, and was cancelled.
+/// The call took longer than WEFTLINK_TIMEOUT or its handle's own, and was cancelled.
 pub const WEFTLINK_ERROR_TIMEOUT: weftlink_result = 7;
 /// A WEFTLINK_ variable is malformed.
 pub const WEFTLINK_ERROR_SETTING: weftlink_result = 8;
@@ -36,6 +36,8 @@ pub const WEFTLINK_ERROR_START_UP: weftlink_result = 10;
 pub const WEFTLINK_ERROR_SYSTEM: weftlink_result = 11;
 /// A fault in Weftlink itself.
 pub const WEFTLINK_ERROR_INTERNAL: weftlink_result = 12;
+/// The handle belongs to the process that this one was forked from.
+pub const WEFTLINK_ERROR_FORKED: weftlink_result = 13;
 
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
 
@@ -88,6 +90,7 @@ impl From<Error> for Failed {
                 WEFTLINK_ERROR_BACKEND
             }
             Error::StartUp(_) | Error::Malformed(_) => WEFTLINK_ERROR_START_UP,
+            Error::Forked => WEFTLINK_ERROR_FORKED,
             Error::OperationPanicked => WEFTLINK_ERROR_INTERNAL,
             _ => WEFTLINK_ERROR_SYSTEM,
         };

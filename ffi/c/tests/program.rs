@@ -17,7 +17,7 @@ fn compile() -> TempDir {
     std::os::unix::fs::symlink(built, &library).unwrap();
     let mut compiler = Command::new("cc");
     compiler.args(["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-I"]);
-    let sources = ["main.c", "messages.c", "collectives.c", "memory.c", "embedding.c"];
+    let sources = ["main.c", "messages.c", "collectives.c", "memory.c", "embedding.c", "faults.c"];
     let sources = sources.map(|name| package.join("tests/program").join(name));
     compiler.arg(package.join("include")).args(sources).arg(library).arg("-g");
     compiler.arg("-Wl,-rpath,$ORIGIN").arg("-o").arg(folder.path().join("program"));
@@ -27,7 +27,7 @@ fn compile() -> TempDir {
 
 fn prepared(mut command: Command) -> Command {
     command.env_clear().env("WEFTLINK_TIMEOUT", "60").stdout(Stdio::piped()).stderr(Stdio::piped());
-    command.env("WEFTLINK_SECRET", "the secret of this test");
+    command.env("WEFTLINK_SECRET", "the secret of this test").env("WEFTLINK_FLIGHT_DIR", "off");
     command.env("PATH", std::env::var_os("PATH").unwrap_or_default());
     command
 }

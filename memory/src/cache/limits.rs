@@ -18,6 +18,9 @@ pub struct PinningLimits {
 }
 
 impl PinningLimits {
+    /// Nothing stays registered.
+    pub const NO_CACHE: Self = Self { cached: 0, largest_piece: SMALLEST_PIECE };
+
     /// The limits of this process.
     ///
     /// # Errors

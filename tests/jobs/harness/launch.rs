@@ -45,6 +45,7 @@ pub(super) fn run(job: &Job, index: usize) {
     let mut ranks = Ranks(Vec::new());
     for rank in 0..job.size {
         let mut command = rank_command(&folder.join(format!("output {rank}")));
+        command.env("WEFTLINK_FLIGHT_DIR", folder.join("flight"));
         command.envs(variables(job, rank, root, &secret)).env("TMPDIR", &temp);
         command.env(JOB, index.to_string()).env(RANK, rank.to_string());
         ranks.0.push(command.env(side_channel::FOLDER, folder).spawn().unwrap());
@@ -67,6 +68,11 @@ pub(super) fn run(job: &Job, index: usize) {
     assert!(report.is_empty(), "{name} failed:\n{report}");
     let litter: Vec<_> = std::fs::read_dir(temp).unwrap().collect();
     assert!(litter.is_empty(), "{name} left temporary files: {litter:?}");
+    let read = |name| std::fs::read_to_string(folder.join(name)).unwrap_or_default();
+    for file in read(side_channel::SHARED_FILES).lines() {
+        assert!(!Path::new(file).exists(), "{name} left {file}");
+    }
+    print!("{}", read(side_channel::NOTES));
 }
 
 fn variables(job: &Job, rank: usize, root: SocketAddr, secret: &str) -> Variables {

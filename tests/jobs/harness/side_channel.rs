@@ -8,6 +8,8 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 pub(super) const FOLDER: &str = "WEFTLINK_TEST_FOLDER";
+pub(super) const SHARED_FILES: &str = "shared files";
+pub(super) const NOTES: &str = "notes";
 
 fn path(event: &str) -> PathBuf {
     Path::new(&std::env::var_os(FOLDER).expect("only a rank has a side channel")).join(event)
@@ -88,4 +90,21 @@ pub(crate) fn resume(rank: usize) {
 pub(crate) fn kill_this_rank() -> ! {
     kill_process(getpid(), Signal::KILL).unwrap();
     unreachable!("SIGKILL cannot be survived");
+}
+
+pub(crate) fn stop_this_rank() {
+    kill_process(getpid(), Signal::STOP).unwrap();
+}
+
+/// Names the files in /dev/shm that this rank has mapped. The job fails if one is left at its end.
+pub(crate) fn publish_shared_files() {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let files = maps.lines().filter_map(|line| Some(&line[line.find("/dev/shm/")?..]));
+    std::fs::write(path(SHARED_FILES), Vec::from_iter(files).join("\n")).unwrap();
+}
+
+/// Has the test print a figure, which `--nocapture` shows.
+pub(crate) fn note(figure: std::fmt::Arguments<'_>) {
+    let file = std::fs::File::options().create(true).append(true).open(path(NOTES));
+    std::io::Write::write_all(&mut file.unwrap(), format!("{figure}\n").as_bytes()).unwrap();
 }

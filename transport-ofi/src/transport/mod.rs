@@ -20,6 +20,7 @@ use crate::fabric::{Action, Fabric, LABEL_BYTES, Site};
 use crate::leases::Leases;
 use crate::lifeline::Switchboard;
 use crate::link::{Link, Note, State};
+use crate::litter::Litter;
 use crate::regions::{Import, Region, Table};
 use crate::siblings::Siblings;
 use crate::wire::{PREFIX_BYTES, Tag};
@@ -34,6 +35,7 @@ pub(crate) struct OfiTransport {
     fabric: ManuallyDrop<Fabric<Note>>,
     /// Only for providers that use shared memory.
     siblings: Option<Siblings>,
+    litter: Option<Litter>,
     /// Only where peers pull.
     leases: Option<Leases>,
     switchboard: Switchboard,
@@ -83,6 +85,7 @@ impl OfiTransport {
             encoded_address: address.encode(),
             next_serial: crate::random()? as u32,
             siblings: profile.is_host_only.then(|| Siblings::join(&address)),
+            litter: Litter::watch(&address.name),
             address,
             fabric: ManuallyDrop::new(fabric),
             leases,
@@ -101,6 +104,7 @@ impl OfiTransport {
     fn decode_reachable(&self, address: &[u8]) -> Result<Address> {
         let peer = Address::decode(address)?;
         self.address.check_reach(&peer, self.fabric.profile.is_host_only)?;
+        self.litter.iter().for_each(|litter| litter.note(&peer.name));
         Ok(peer)
     }
 }

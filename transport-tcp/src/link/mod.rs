@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use rustix::io::Errno;
 use socket2::Socket;
+use weftlink_transport::fork::Private;
 use weftlink_transport::{Error, ErrorKind, Event, Token};
 
 use crate::inbox::Inbox;
@@ -35,7 +36,7 @@ enum Delivery {
 }
 
 pub(crate) struct Link {
-    pub(crate) socket: Socket,
+    pub(crate) socket: Private<Socket>,
     /// Unlike its id, this is never used again.
     pub(crate) serial: u64,
     pub(crate) peer: SocketAddr,
@@ -72,7 +73,7 @@ impl Link {
         serial: u64,
     ) -> Self {
         Self {
-            socket,
+            socket: Private::new(socket),
             serial,
             peer,
             connected: role == Role::Listener,

@@ -49,7 +49,7 @@ impl Links {
     }
 
     pub(crate) fn connect(&mut self, peer: Address) -> Result<LinkId> {
-        let mut lifeline = Lifeline::towards(peer.listener())
+        let mut lifeline = Lifeline::towards(peer.listener(), self.patience)
             .map_err(|cause| Error::system("open a socket", cause))?;
         let (id, terms) = self.add(State::Calling, peer)?;
         let mut call = Record::new(record::CALL);
@@ -101,7 +101,7 @@ impl Links {
             };
             self.strangers_so_far = self.strangers_so_far.wrapping_add(1);
             let number = self.strangers_so_far;
-            if let Ok(lifeline) = Lifeline::new(socket.into())
+            if let Ok(lifeline) = Lifeline::new(socket.into(), self.patience)
                 && self.watch.add(&lifeline, Source::Stranger(number)).is_ok()
             {
                 if self.strangers.len() >= max_strangers()

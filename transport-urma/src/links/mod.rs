@@ -9,13 +9,16 @@ mod sending;
 mod transfers;
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slab::Slab;
 use slotmap::{DefaultKey, SlotMap};
-use weftlink_transport::{Error, ErrorKind, LinkId, Ports, Post, Result, Token};
+use weftlink_transport::fork::Private;
+use weftlink_transport::interfaces::tcp_timeout;
+use weftlink_transport::{Error, ErrorKind, LinkId, Options, Post, Result, Token};
 
 pub(crate) use self::edges::Reply;
 use self::jetties::Jetties;
@@ -108,7 +111,9 @@ pub(crate) struct Links {
     /// Something has changed that no event will tell the caller of.
     must_poll_again: bool,
 
-    listener: TcpListener,
+    listener: Private<TcpListener>,
+    /// For the lifelines.
+    patience: Duration,
     strangers: VecDeque<(u32, Lifeline)>,
     strangers_so_far: u32,
     watch: Watch,
@@ -121,9 +126,10 @@ impl Links {
         library: &'static Library,
         name: &str,
         config: Config,
-        local_ip: IpAddr,
-        ports: Ports,
+        options: &Options,
     ) -> Result<Self> {
+        let (local_ip, ports) = (options.local_ip, options.ports()?);
+        let patience = tcp_timeout(&options.settings)?;
         let device = Device::open(library, name, &config)?;
         let listener = ports.listen(local_ip)?;
         let listen = || {
@@ -150,7 +156,8 @@ impl Links {
             doomed: Vec::new(),
             wants_room: false,
             must_poll_again: false,
-            listener,
+            listener: Private::new(listener),
+            patience,
             strangers: VecDeque::new(),
             strangers_so_far: 0,
             watch,

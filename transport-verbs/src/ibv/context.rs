@@ -5,11 +5,13 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use weftlink_transport::fork::Private;
 use weftlink_transport::{Error, ErrorKind, Result};
 
 use super::{Handle, Library, check, make_nonblocking, sys, text};
 
 pub(crate) struct Context {
+    _file: Private<BorrowedFd<'static>>,
     handle: Handle<sys::ibv_context>,
     pub(crate) library: &'static Library,
     pub(crate) limits: sys::ibv_device_attr,
@@ -60,11 +62,18 @@ impl Context {
     unsafe fn open(library: &'static Library, device: *mut sys::ibv_device) -> io::Result<Self> {
         let calls = &library.calls;
         let mut limits = sys::ibv_device_attr::default();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise, and the fields are dropped in their order.
         let context = unsafe {
             let handle = Handle::new(calls.ibv_open_device(device), calls.ibv_close_device)?;
             check(calls.ibv_query_device(handle.as_ptr(), &mut limits))?;
-            Self { handle, library, limits, folder: text((*device).ibdev_path.as_ptr()).into() }
+            let _file = super::fork::keep_from_children((*handle.as_ptr()).cmd_fd);
+            Self {
+                _file,
+                handle,
+                library,
+                limits,
+                folder: text((*device).ibdev_path.as_ptr()).into(),
+            }
         };
         make_nonblocking(context.event_handle())?;
         Ok(context)

@@ -4,6 +4,7 @@
 
 mod completion_queue;
 mod context;
+mod fork;
 mod memory;
 mod queue_pair;
 mod window;

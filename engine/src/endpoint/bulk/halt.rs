@@ -3,31 +3,31 @@
 //! An adapter ends the link of a read or a write that meets a revoked key. So a withdrawn op keeps
 //! its keys until the peer says that it has stopped using them, or until it is forced to end.
 
+use crate::Error;
 use crate::endpoint::op::{Extra, OpId};
-use crate::endpoint::{Core, Endpoint, Fault, PeerId};
+use crate::endpoint::{Core, Fault, PeerId};
 use crate::wire::{Header, kind};
 
 /// A peer that has this many answers coming is asking without listening.
 const MAX_QUEUED: usize = 1 << 16;
 
-impl Endpoint {
-    /// Holds an op that has just been withdrawn, if an adapter may be using a key to its buffer.
-    pub(in crate::endpoint) fn await_halt(&mut self, id: OpId) {
-        let op = &mut self.core.ops.table[id];
-        let peer = op.peer;
+impl Core {
+    /// Withdraws an op, and holds it if an adapter may be using a key to its buffer.
+    pub(in crate::endpoint) fn withdraw_and_halt(&mut self, id: OpId, error: Error) {
+        let op = &mut self.ops.table[id];
         let has_keys = |extra: &Extra| extra.offered.is_some() || !extra.asking.parts.is_empty();
         if op.extra.as_deref().is_some_and(has_keys)
-            && self.lanes[self.core.peers[peer].lane].attributes.needs_local_region
+            && self.keys_end_links[self.peers[op.peer].lane]
         {
             op.extra().awaits_halt = true;
-            self.core.ops.hold(id);
+            self.ops.hold(id);
         }
+        self.withdraw(id, error);
+        self.ask_to_halt(id);
     }
-}
 
-impl Core {
     /// The peer must have been told of the withdrawal.
-    pub(in crate::endpoint) fn ask_to_halt(&mut self, id: OpId) {
+    fn ask_to_halt(&mut self, id: OpId) {
         let op = &self.ops.table[id];
         if op.awaits_halt() {
             self.tell(op.peer, Header::new(kind::HALT, id.bits(), 0), &[], None);

@@ -25,7 +25,6 @@ pub(super) use self::supply::{Push, Supplying};
 use super::op::{OpId, Role, Stage};
 use super::pump::{Busy, Pump, Urgent};
 use super::{Core, Endpoint, Fault, PeerId, peer};
-use crate::Error;
 use crate::wire::{self, Header, kind, verdict};
 
 /// A key, and the name of the link that it is for.
@@ -76,10 +75,11 @@ impl Core {
         let peer = &self.peers[from];
         match (op.role, header.stamp as u8) {
             (Role::Send, verdict::SUCCESS) => self.ops.succeed(id),
-            (Role::Send, verdict::LEAVING) => self.ops.fail(id, peer.left()),
+            (Role::Send, verdict::LEAVING) => {
+                self.ops.fail(id, self.explain_loss(from, peer.left(), false).0)
+            }
             (Role::Send, _) => {
-                let cause = "it cancelled its receive".to_owned();
-                self.ops.fail(id, Error::Abandoned { peer: peer.name, cause });
+                self.ops.fail(id, self.abandoned_by(from, "it cancelled its receive"))
             }
             _ => return Err(Fault::Protocol("it ended what was not offered")),
         }

@@ -13,7 +13,7 @@ use crate::wire::beat;
 
 /// There is at most one round in a tick, and a timeout has this many ticks.
 const SILENT_ROUNDS: u32 = 4;
-/// How long a peer that has no link left is kept, if one may yet be made.
+/// How long a peer that has no link left is dialled, if one may yet be made.
 const TICKS_WITHOUT_LINKS: u32 = 8;
 /// How many rounds a handshake may take.
 const HANDSHAKE_ROUNDS: u32 = 16;
@@ -114,7 +114,11 @@ impl Endpoint {
         rails.watch.ticks_without_links =
             if has_links { 0 } else { rails.watch.ticks_without_links + 1 };
         if rails.watch.ticks_without_links > TICKS_WITHOUT_LINKS {
-            return self.lose_last_rail(id);
+            // A handshake that its transport has not given up may be waiting for a peer that computes.
+            if !self.may_yet_connect(other_end) {
+                self.lose_last_rail(id);
+            }
+            return;
         }
 
         let mut vacant = Vec::new();

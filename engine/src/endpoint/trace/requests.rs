@@ -187,7 +187,7 @@ impl Endpoint {
     pub(in crate::endpoint) fn trace_withdrawal(&mut self, ticket: crate::Ticket) {
         let Some(op) = self.core.ops.live(ticket.id()) else { return };
         let (peer, comm, request) = (op.peer, op.envelope.context, ticket.to_bits());
-        let cause = &format!("it was given up while it waited for {}", self.describe(ticket));
+        let cause = &format!("it was given up while it waited for {}", self.describe(ticket).0);
         let (origin, peer) = (self.trace_origin(), self.trace_rank(peer));
         events::Error { origin, peer, comm, request, cause }.record();
     }

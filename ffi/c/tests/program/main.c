@@ -54,6 +54,7 @@ int main(int argc, char **argv) {
     varying();
     in_flight();
     communicators();
+    faults();
     embedding();
     windows();
     host_memory();

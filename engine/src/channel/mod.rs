@@ -1,3 +1,5 @@
+mod faults;
+
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -5,8 +7,8 @@ use weftlink_memory::device::{DeviceSlice, DeviceSliceMut};
 
 use crate::endpoint::Members;
 use crate::{
-    Envelope, Error, Outcome, OwnedBuffer, PeerId, RawBuffer, Request, Result, Scope, Selector,
-    SharedEndpoint, Sink, Source, Tag, Ticket,
+    Endpoint, Envelope, Error, Outcome, OwnedBuffer, PeerId, RawBuffer, Request, Result, Scope,
+    Selector, SharedEndpoint, Sink, Source, Tag, Ticket,
 };
 
 /// A message that was received, or that waits to be.
@@ -30,12 +32,8 @@ struct Parts {
     endpoint: SharedEndpoint,
     context: u32,
     members: Arc<Members>,
-}
-
-impl Drop for Parts {
-    fn drop(&mut self) {
-        self.endpoint.with(|endpoint| endpoint.forget_members(self.context));
-    }
+    /// Shared by the handles that differ only in their timeout.
+    registration: Arc<faults::Registration>,
 }
 
 impl Channel {
@@ -56,7 +54,8 @@ impl Channel {
 
     fn of(endpoint: SharedEndpoint, context: u32, members: Arc<Members>) -> Self {
         endpoint.with(|endpoint| endpoint.set_members(context, members.clone()));
-        Self(Arc::new(Parts { endpoint, context, members }))
+        let registration = Arc::new(faults::Registration::new(&endpoint, context));
+        Self(Arc::new(Parts { endpoint, context, members, registration }))
     }
 
     /// Its endpoint.
@@ -94,6 +93,11 @@ impl Channel {
         Ok(Selector { peer, context: self.0.context, tag: tag.0 })
     }
 
+    #[inline(always)]
+    fn post(&self, post: impl FnOnce(&mut Endpoint) -> Result<Ticket>) -> Result<Ticket> {
+        self.endpoint().with(post).map_err(|error| self.endpoint().failed(error))
+    }
+
     /// A receive's outcome in terms of ranks.
     #[inline(always)]
     pub fn status(&self, outcome: Outcome) -> Status {
@@ -119,7 +123,7 @@ impl Channel {
     ) -> Result<Ticket> {
         let (peer, envelope) = (self.peer(to)?, self.envelope(tag));
         // SAFETY: the caller's promise.
-        unsafe { self.endpoint().lock().post_send(peer, envelope, data, may_batch) }
+        self.post(|endpoint| unsafe { endpoint.post_send(peer, envelope, data, may_batch) })
     }
 
     /// The same, from memory of any kind.
@@ -140,7 +144,7 @@ impl Channel {
     ) -> Result<Ticket> {
         let (peer, envelope) = (self.peer(to)?, self.envelope(tag));
         // SAFETY: the caller's promise.
-        unsafe { self.endpoint().lock().post_send_from(peer, envelope, data, may_batch) }
+        self.post(|endpoint| unsafe { endpoint.post_send_from(peer, envelope, data, may_batch) })
     }
 
     /// Starts a receive into raw memory.
@@ -154,7 +158,7 @@ impl Channel {
     pub unsafe fn post_recv(&self, buffer: *mut [u8], source: Source, tag: Tag) -> Result<Ticket> {
         let (selector, sink) = (self.selector(source, tag)?, Sink { buffer, combine: None });
         // SAFETY: the caller's promise.
-        unsafe { self.endpoint().lock().post_receive(selector, sink) }
+        self.post(|endpoint| unsafe { endpoint.post_receive(selector, sink) })
     }
 
     /// The same, into memory of any kind.
@@ -174,7 +178,7 @@ impl Channel {
     ) -> Result<Ticket> {
         let selector = self.selector(source, tag)?;
         // SAFETY: the caller's promise.
-        unsafe { self.endpoint().lock().post_receive_into(selector, buffer) }
+        self.post(|endpoint| unsafe { endpoint.post_receive_into(selector, buffer) })
     }
 
     /// Sends, and returns when `data` may be reused.
@@ -220,11 +224,14 @@ impl Channel {
                 watched?.err().map(Err)
             })
         });
-        let found = found.ok_or_else(|| {
-            let source = self.endpoint().with(|endpoint| endpoint.describe_source(selector.peer));
-            self.endpoint().timed_out(format!("a message from {source}"))
+        let found = found.unwrap_or_else(|| {
+            let (source, absent) = self.endpoint().with(|endpoint| {
+                let absent = selector.peer.iter().map(|&peer| endpoint.name(peer));
+                (endpoint.describe_source(selector.peer), absent.collect())
+            });
+            Err(self.endpoint().timed_out((format!("a message from {source}"), absent)))
         });
-        Ok(self.status(found??))
+        Ok(self.status(found.map_err(|error| self.endpoint().failed(error))?))
     }
 
     /// Looks for a message without waiting.
@@ -234,7 +241,9 @@ impl Channel {
             endpoint.catch_up();
             endpoint.probe(selector)
         });
-        Ok(found?.map(|outcome| self.status(outcome)))
+        Ok(found
+            .map_err(|error| self.endpoint().failed(error))?
+            .map(|outcome| self.status(outcome)))
     }
 
     /// Starts a send of a buffer that the request then owns.
