@@ -82,6 +82,8 @@ pub(crate) mod kind {
     pub(crate) const SELECT: u8 = 35;
     /// The sender has finished, and never used this link.
     pub(crate) const FAREWELL: u8 = 36;
+    /// The sender has lost an earlier link to this rank, and takes no other.
+    pub(crate) const SHUN: u8 = 37;
 }
 
 /// Kinds of `BEAT`. Each does the work of those before it.

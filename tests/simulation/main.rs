@@ -1,6 +1,6 @@
 //! Whole jobs in one thread: the real engine and plans, on a network and a clock that a seed decides.
 //!
-//! A failure prints its seed. `WEFTLINK_TEST_SEED=N cargo test --test simulation every` replays it, and
+//! A failure prints its seed. `WEFTLINK_TEST_SEED=N cargo test --test simulation every_schedule` replays it, and
 //! prints what each rank did.
 
 mod network;
@@ -29,7 +29,11 @@ fn simulate(seed: u64) -> u64 {
 #[test]
 fn every_schedule_ends_with_right_results_or_the_right_error() {
     let fails = |&seed: &u64| std::panic::catch_unwind(|| simulate(seed)).is_err();
-    let failed = Vec::from_iter(seeds().filter(fails).take(10));
+    let search = |parity| Vec::from_iter(seeds().skip(parity).step_by(2).filter(fails).take(5));
+    let failed = std::thread::scope(|threads| {
+        let odd = threads.spawn(|| search(1));
+        [search(0), odd.join().unwrap()].concat()
+    });
     assert!(failed.is_empty(), "WEFTLINK_TEST_SEED replays each of {failed:?}");
 }
 

@@ -99,10 +99,8 @@ impl Rank {
             let mut steps = steps.into_iter().enumerate();
             let result =
                 steps.try_for_each(|(index, step)| self.take_step(&world, (attempt, index), step));
-            // The first may meet one that others have started beside a collective that will fail.
-            let has_overlap = self.steps.iter().any(|step| step.kind == Kind::TwoInFlight);
-            let result =
-                result.and_then(|()| (0..=u8::from(has_overlap)).try_for_each(|_| world.barrier()));
+            // A rank that has only sent may get through the first before any other has seen a mismatch.
+            let result = result.and_then(|()| world.barrier()).and_then(|()| world.barrier());
             self.say(format_args!("attempt {attempt} of {}: {result:?}", world.size()));
             if let Err(error) = &result {
                 self.check_error(error, now_ns() - began);

@@ -176,14 +176,29 @@ impl Endpoint {
                 }
                 return Err(Fault::Left);
             }
+            (kind::SHUN, _, true) => {
+                const CAUSE: &str = "it has lost its link to this rank";
+                if let Some(peer) = dialled {
+                    // Its messages may have been lost with that link, so this counts as a crash.
+                    self.core.spread_rumour(peer, &self.core.peers[peer].lost(CAUSE));
+                }
+                return Err(Fault::Protocol(CAUSE));
+            }
             _ => return Err(UNEXPECTED),
         }
 
         handshake.proved = true;
         let (other_end, hello) = handshake.other_end().zip(handshake.hello).ok_or(UNEXPECTED)?;
-        let state = self.core.peer_ids.get(&other_end).map(|&peer| self.core.peers[peer].state);
-        if state == Some(State::Gone) {
-            return Err(Fault::Protocol("it was given up for lost"));
+        let peer = self.core.peer_ids.get(&other_end).map(|&peer| &self.core.peers[peer]);
+        if let Some(gone) = peer.filter(|peer| peer.state == State::Gone) {
+            if gone.rank().is_none() || we_connected {
+                return Err(Fault::Protocol("it was given up for lost"));
+            }
+            self.handshake(lane, link)
+                .ok_or(UNEXPECTED)?
+                .outbox
+                .push_back((kind::SHUN, Vec::new()));
+            return Ok(());
         }
         // A spare link that was still unheard of when the other end selected is ours to close too.
         if other_end < our_id && !self.could_adopt(other_end, lane, hello.place) {

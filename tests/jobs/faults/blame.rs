@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use weftlink::{Any, Error};
 
-use super::{assert_lost, fabrics, kill_at_the_start};
+use super::{assert_lost, kill_at_the_start};
 use crate::common::named_backend;
-use crate::harness::{Fabric, Job, exit_rank, make_progress_until, side_channel};
+use crate::harness::{Fabric, Job, exit_rank, make_progress_until, scaled, side_channel};
 
 #[test]
 fn down_a_chain_of_ranks_that_give_up() {
@@ -87,22 +87,16 @@ fn a_timeout_is_passed_on_too() {
 
 #[test]
 fn a_rank_that_computes_is_not_taken_for_dead() {
-    for fabric in
-        fabrics().into_iter().map(|it| if it == Fabric::Shm { Fabric::Tcp } else { it }).take(1)
-    {
-        let job = Job::new(2, fabric).variables(|variables| {
-            variables.insert("WEFTLINK_TCP_TIMEOUT", "1s".to_owned());
-            variables.insert("WEFTLINK_RAIL_TIMEOUT", "1s".to_owned());
-        });
-        job.run(|world| {
-            world.barrier().unwrap();
-            if world.rank() == 1 {
-                std::thread::sleep(Duration::from_millis(2500));
-            }
-            // More than the sockets hold.
-            world
-                .alltoall_in_place(&mut vec![0u8; crate::harness::scaled(16 << 20, 1 << 20)])
-                .unwrap();
-        });
-    }
+    let job = Job::new(2, Fabric::Tcp).variables(|variables| {
+        variables.insert("WEFTLINK_TCP_TIMEOUT", "2s".to_owned());
+        variables.insert("WEFTLINK_RAIL_TIMEOUT", "2s".to_owned());
+    });
+    job.run(|world| {
+        world.barrier().unwrap();
+        if world.rank() == 1 {
+            std::thread::sleep(Duration::from_secs(3));
+        }
+        // More than the sockets hold.
+        world.alltoall_in_place(&mut vec![0u8; scaled(16 << 20, 1 << 20)]).unwrap();
+    });
 }

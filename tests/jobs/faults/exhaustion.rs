@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use weftlink::{Any, Collective, Error, Op, UserOp};
+use weftlink::{Any, Error, UserOp};
 
 use super::fabrics;
 use crate::common::{is_long_run, named_backend};
@@ -120,24 +120,37 @@ fn limit_memory(bytes: usize) {
     lower(Resource::Data, memory_bytes("VmData") + bytes);
 }
 
+/// Leaves only small pieces of memory, for as long as the result lives.
+fn take_the_memory() -> Vec<Vec<u8>> {
+    let mut crumbs = Vec::from_iter((0..512).map(|_| vec![0u8; 4000]));
+    crumbs.reserve(1 << 16);
+    limit_memory(0);
+    let mut loaf = Vec::new();
+    while loaf.try_reserve(16 << 10).is_ok() {
+        crumbs.push(std::mem::take(&mut loaf));
+    }
+    crumbs[..512].iter_mut().step_by(2).for_each(|crumb| *crumb = Vec::new());
+    crumbs
+}
+
 #[test]
 fn out_of_memory() {
-    const ROOM: usize = 256 << 10;
     let job = || Job::new(2, Fabric::Shm);
-    // For a collective's scratch, whether or not it blocks.
+    // For a collective's scratch, on its caller's stack and as a task.
     for op in [None, Some(UserOp::commutative(|_: &[u8], _: &mut [u8]| {}))] {
         job().run(|world| {
-            let mut data = vec![0u8; 32 << 20];
-            meet_making_progress(&world, "ready");
+            let mut data = vec![0u8; 8 << 20];
             world.barrier().unwrap();
-            if world.rank() == 0 {
-                limit_memory(ROOM);
+            meet_making_progress(&world, "ready");
+            let _taken = (world.rank() == 0).then(take_the_memory);
+            if world.rank() == 1 {
+                side_channel::wait_for("failed");
             }
             let result = match &op {
-                None => world.run(&Collective::exclusive_scan(Op::Sum), &mut data),
+                None => world.alltoall_in_place(&mut data),
                 Some(op) => world.allreduce_in_place(&mut data, op),
             };
-            let result = result.and_then(|()| world.alltoall_in_place(&mut data));
+            side_channel::announce("failed");
             assert_fails!(
                 result,
                 Error::System(_) | Error::Abandoned { .. },
@@ -164,7 +177,7 @@ fn out_of_memory() {
     job().run(|world| {
         world.barrier().unwrap();
         if world.rank() == 0 {
-            limit_memory(ROOM);
+            let _taken = take_the_memory();
             assert_fails!(
                 world.recv(&mut [0u8], 1, 1),
                 Error::PeerLost { .. },

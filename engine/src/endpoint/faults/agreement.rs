@@ -214,10 +214,13 @@ impl Endpoint {
         };
         let waiting =
             std::mem::take(heard).into_iter().filter(|(_, (step, _))| *step != step::DECIDE);
-        // One that lives and is left out must know, or it would later take itself for the last survivor.
-        let left_out =
-            decision.lost.iter().filter_map(|&rank| round.members.peers.get(rank as usize));
-        for peer in BTreeSet::from_iter(waiting.map(|(peer, _)| peer).chain(left_out.copied())) {
+        // One that lives and has lost the leader must be told, or it could outlast the others, and
+        // take itself for the only survivor.
+        let is_cut_off = |&(rank, &peer): &(u32, &PeerId)| {
+            decision.lost.contains(&rank) || self.core.is_rumoured(peer)
+        };
+        let cut_off = (0..).zip(&round.members.peers).filter(is_cut_off).map(|(_, &peer)| peer);
+        for peer in BTreeSet::from_iter(waiting.map(|(peer, _)| peer).chain(cut_off)) {
             self.core.send_step(peer, topic, step::DECIDE, &decision);
         }
         series.heard.rotate_left(1);

@@ -132,8 +132,12 @@ impl Core {
     /// what that had yet to send.
     fn unsuspected_ranks(&self) -> Vec<PeerId> {
         let mut ranks = self.linked_ranks();
-        ranks.retain(|rank| !self.faults.blame.rumours.contains_key(rank));
+        ranks.retain(|rank| !self.is_rumoured(*rank));
         ranks
+    }
+
+    pub(super) fn is_rumoured(&self, peer: PeerId) -> bool {
+        self.faults.blame.rumours.contains_key(&peer)
     }
 
     fn tell_rumour(&mut self, to: PeerId, about: PeerId) {
