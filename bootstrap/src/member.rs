@@ -50,8 +50,10 @@ pub(crate) fn join(
         },
         answer => (root, answer),
     };
-    let Frame::Adopted { depth } = answer else {
-        return Err(Error::Protocol { rank: parent.rank });
+    // The depth says how long this rank may outstay its timeout.
+    let depth = match answer {
+        Frame::Adopted { depth } if (1..job.size).contains(&(depth as usize)) => depth,
+        _ => return Err(Error::Protocol { rank: parent.rank }),
     };
     let mut tree = Tree::new(job.rank, job.size, deadline);
     (tree.parent, tree.depth) = (Some(parent), depth);

@@ -77,6 +77,22 @@ fn a_root_of_another_version_is_named() {
 }
 
 #[test]
+fn a_depth_that_no_tree_of_the_job_has_is_refused() {
+    for depth in [0, 2, u32::MAX] {
+        let venue = Venue::new(2);
+        let rank = venue.start(1);
+        let mut stream = venue.pose_as_root();
+        let root = handshake::greeting(VERSION, NO_TAG).unwrap();
+        let greetings = Greetings { rank: read(&mut stream, GREETING_BYTES), root };
+        stream.write_all(&greetings.root).unwrap();
+        let verdict = greetings.verdict(&venue.secret, &read(&mut stream, CLAIM_BYTES)).unwrap();
+        let answers = [Frame::Adopted { depth }.encode(), Frame::Welcome(Vec::new()).encode()];
+        stream.write_all(&[&verdict, &answers.concat()[..]].concat()).unwrap();
+        assert_eq!(failure(rank), Error::Protocol { rank: 0 });
+    }
+}
+
+#[test]
 fn a_wrong_secret_fails_its_holder_and_is_mentioned_on_timeout() {
     let venue = Venue::new(3);
     let ranks = [start(venue.job(0), BRIEF), venue.start(1)];
