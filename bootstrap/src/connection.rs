@@ -34,7 +34,16 @@ impl Connection {
     pub(crate) fn new(socket: Socket) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         let local = socket.local_addr()?.as_socket().ok_or(ErrorKind::Unsupported)?;
-        Ok(Self { socket, local, arrived: Vec::new(), taken: 0, unsent: VecDeque::new(), sent: 0 })
+        Ok(Self::at(socket, local))
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn on_unix(socket: std::os::unix::net::UnixStream) -> Self {
+        Self::at(socket.into(), ([127, 0, 0, 1], 0).into())
+    }
+
+    fn at(socket: Socket, local: SocketAddr) -> Self {
+        Self { socket, local, arrived: Vec::new(), taken: 0, unsent: VecDeque::new(), sent: 0 }
     }
 
     pub(crate) fn local_ip(&self) -> IpAddr {

@@ -11,6 +11,9 @@ mod connection;
 mod contact;
 mod deadline;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod handshake;
 mod id;
 mod job;

@@ -2,6 +2,9 @@
 //!
 //! Nothing that a caller does before then can fail or hold up the job.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};

@@ -9,13 +9,16 @@ mod choice;
 mod collective;
 mod communicator;
 mod executor;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod group;
 mod hosts;
 mod plan;
 mod reduce;
 mod simulator;
 mod tuning;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod verifier;
 
 pub use blocks::Blocks;

@@ -10,6 +10,9 @@ mod channel;
 mod domain;
 mod endpoint;
 mod error;
+#[cfg(all(any(test, fuzzing), not(loom)))]
+#[doc(hidden)]
+pub mod fuzz;
 mod listener;
 mod request;
 mod scope;

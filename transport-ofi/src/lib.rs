@@ -7,6 +7,9 @@
 
 mod address;
 mod fabric;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod host;
 mod leases;
 mod ledger;

@@ -5,6 +5,9 @@
 //! has a name in any file system, so nothing is left behind however a process ends.
 
 mod address;
+#[cfg(all(any(test, fuzzing), not(loom)))]
+#[doc(hidden)]
+pub mod fuzz;
 mod grant;
 mod link;
 mod mapping;

@@ -238,5 +238,7 @@ impl Consumer {
     }
 }
 
+#[cfg(all(any(test, fuzzing), not(loom)))]
+pub(crate) mod fuzz;
 #[cfg(test)]
 pub(crate) mod tests;

@@ -5,6 +5,9 @@
 //! goes from the caller's buffer to the socket, and from the socket to one of the `regions`.
 
 mod address;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod inbox;
 mod link;
 mod links;

@@ -6,6 +6,9 @@
 
 mod config;
 mod flow;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod lifeline;
 mod link;
 mod links;

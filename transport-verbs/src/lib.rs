@@ -6,6 +6,9 @@
 
 mod batch;
 mod config;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod ibv;
 mod link;
 mod links;

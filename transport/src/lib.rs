@@ -16,6 +16,9 @@ mod device;
 mod error;
 #[doc(hidden)]
 pub mod fence;
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz;
 #[doc(hidden)]
 pub mod host;
 #[doc(hidden)]

@@ -4,6 +4,8 @@
 //! that can be trusted, it still names the job and rank 0's host, and the ranks meet by those.
 
 mod by_name;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod mpi;
 mod note;
 mod pmi;

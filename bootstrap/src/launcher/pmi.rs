@@ -3,6 +3,9 @@
 //! A request and its reply are each a line of `name=value` words. An MPI library may use the same
 //! socket before or after us, so its flags are left alone and nothing is left unread.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;

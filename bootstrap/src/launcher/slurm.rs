@@ -51,7 +51,7 @@ fn is_batch_script(variables: &Variables) -> Result<bool, Error> {
 }
 
 /// The first name of a list such as `rack[1-2]-node[08-16,20],login`.
-fn first_node(list: &str) -> Option<String> {
+pub(super) fn first_node(list: &str) -> Option<String> {
     let (mut name, mut rest) = (String::new(), list);
     loop {
         let (plain, after) = rest.split_at(rest.find(['[', ',']).unwrap_or(rest.len()));

@@ -10,17 +10,17 @@ use crate::blocks::Varying;
 use crate::{Blocks, Hosts, Kind};
 
 #[derive(Debug)]
-pub(super) struct Case {
-    pub(super) kind: Kind,
-    pub(super) hosts: Hosts,
-    pub(super) root: usize,
+pub(crate) struct Case {
+    pub(crate) kind: Kind,
+    pub(crate) hosts: Hosts,
+    pub(crate) root: usize,
     /// The elements of the vector or of a block, or the most that a varying block has.
-    pub(super) count: usize,
-    pub(super) element: usize,
-    pub(super) segment: usize,
-    pub(super) in_place: Vec<bool>,
+    pub(crate) count: usize,
+    pub(crate) element: usize,
+    pub(crate) segment: usize,
+    pub(crate) in_place: Vec<bool>,
     /// For the lengths and the places of varying blocks.
-    pub(super) seed: u64,
+    pub(crate) seed: u64,
 }
 
 /// One rank's blocks of input and of output, in elements.

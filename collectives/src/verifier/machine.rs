@@ -37,6 +37,7 @@ impl Steps for Vec<Step> {
     }
 }
 
+#[cfg(test)]
 impl Step {
     pub(super) fn replay(self, steps: &mut dyn Steps) {
         match self {

@@ -11,16 +11,17 @@
 
 mod case;
 mod machine;
+#[cfg(test)]
 mod tests;
 mod values;
 
-use self::case::Case;
+pub(crate) use self::case::Case;
 use self::machine::{Machine, combine};
 use self::values::Forest;
 use crate::Kind;
 use crate::plan::{Algorithm, Cut, Layout, Shape};
 
-fn verify(algorithm: &dyn Algorithm, case: &Case) -> Result<(), String> {
+pub(crate) fn verify(algorithm: &dyn Algorithm, case: &Case) -> Result<(), String> {
     let (ranks, cut) = (case.ranks(), Cut::new(algorithm, &case.hosts, case.element, case.segment));
     let sides: Vec<_> = (0..ranks).map(|rank| case.sides(rank)).collect();
     let blocks: Vec<_> = (0..ranks).map(|rank| case.varying(rank, &sides[rank])).collect();

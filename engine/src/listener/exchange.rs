@@ -18,16 +18,16 @@ use crate::wire::{self, Nonce};
 const MAX_FRAME_BYTES: usize = 64 << 10;
 
 const LISTENER: &[u8] = b"weftlink listener 1";
-const CONNECTOR: &[u8] = b"weftlink connector 1";
+pub(super) const CONNECTOR: &[u8] = b"weftlink connector 1";
 
 type Mac = [u8; 32];
 
 /// A socket that never blocks, and carries frames.
 pub(super) struct Line {
-    socket: Socket,
+    pub(super) socket: Socket,
     pub(super) other_end: SocketAddr,
-    arrived: Vec<u8>,
-    unsent: Vec<u8>,
+    pub(super) arrived: Vec<u8>,
+    pub(super) unsent: Vec<u8>,
 }
 
 impl Line {

@@ -6,6 +6,8 @@
 //! fastest backend, and on every rail.
 
 mod exchange;
+#[cfg(all(any(test, fuzzing), not(loom)))]
+pub(crate) mod fuzz;
 mod ticket;
 
 use std::collections::VecDeque;

@@ -11,6 +11,9 @@ mod calls;
 mod context;
 mod devices;
 mod failure;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod handle;
 mod interface;
 mod layout;

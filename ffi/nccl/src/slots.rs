@@ -5,6 +5,9 @@
 //! *standing* tag, as on NCCL's socket transport. The bytes land in the right slot either way, for the
 //! engine gives the n-th send with a tag to the n-th slot with that tag.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+
 use std::collections::{HashMap, VecDeque};
 use std::ffi::c_int;
 
@@ -25,6 +28,12 @@ struct Notice {
     run: u64,
     count: u64,
     tags: [c_int; MAX_GROUP],
+}
+
+impl Notice {
+    fn tags(&self) -> Option<&[c_int]> {
+        self.tags.get(..self.count as usize)
+    }
 }
 
 /// What one end of a comm knows of the receives.
@@ -110,10 +119,8 @@ impl Slots {
                 endpoint.detach(ticket, Some(notice));
                 return Err(malformed());
             };
-            if outcome?.len != size_of::<Notice>() || notice.count > MAX_GROUP as u64 {
-                return Err(malformed());
-            }
-            self.learn(notice.run, &notice.tags[..notice.count as usize]);
+            let is_whole = outcome?.len == size_of::<Notice>();
+            self.learn(notice.run, notice.tags().filter(|_| is_whole).ok_or_else(malformed)?);
             self.buffer = Some(notice);
         }
         Ok(())

@@ -1,11 +1,11 @@
 //! A broken peer costs its victim one link, and nothing else.
 
-mod heap;
 mod peer;
 mod random;
 mod strangers;
 
 use weftlink_engine::{Channel, Endpoint, Envelope, Error, Selector, Window, WindowBuilder};
+use weftlink_transport::fuzz::heap;
 
 use self::peer::{Packet, Rogue, kind, words};
 use crate::fabric::Fabric;
@@ -15,6 +15,14 @@ use crate::node::{Node, assert_ranks_can_send, finish, job};
 const WINDOW_BYTES: usize = 1024;
 /// Several times what a peer's credit allows.
 const MEMORY_BOUND: usize = 48 << 20;
+
+#[global_allocator]
+static ALLOCATOR: heap::Measuring = heap::Measuring;
+
+#[test]
+fn memory_that_has_been_freed_again_is_measured() {
+    heap::assert_is_measured();
+}
 
 /// A node with a window, and an honest peer of it.
 struct Victim {

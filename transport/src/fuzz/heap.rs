@@ -8,7 +8,8 @@ thread_local! {
     static PEAK: Cell<isize> = const { Cell::new(0) };
 }
 
-struct Measuring;
+/// The global allocator that [`peak_growth`] needs.
+pub struct Measuring;
 
 // SAFETY: the system's allocator does the work.
 unsafe impl GlobalAlloc for Measuring {
@@ -26,18 +27,16 @@ unsafe impl GlobalAlloc for Measuring {
     }
 }
 
-#[global_allocator]
-static ALLOCATOR: Measuring = Measuring;
-
 /// The most bytes that were in use during `action`, beyond those before it.
-pub(super) fn peak_growth(action: impl FnOnce()) -> usize {
+pub fn peak_growth(action: impl FnOnce()) -> usize {
     let before = IN_USE.get();
     PEAK.set(before);
     action();
     (PEAK.get() - before) as usize
 }
 
-#[test]
-fn it_sees_memory_that_has_been_freed_again() {
+/// # Panics
+/// Unless [`Measuring`] is the global allocator.
+pub fn assert_is_measured() {
     assert_eq!(peak_growth(|| drop(std::hint::black_box(vec![1u8; 5000]))), 5000);
 }
