@@ -143,7 +143,9 @@ impl Tree {
         for index in 0..self.children.len() {
             while let Some(frame) = self.children[index].hear()? {
                 match frame {
-                    Frame::Share(rank, share) if rank < self.size => shares.push((rank, share)),
+                    Frame::Share(rank, share) if rank.max(shares.len()) < self.size => {
+                        shares.push((rank, share));
+                    }
                     Frame::OutOfTime(after) => self.expire(after),
                     _ => return Err(Error::Protocol { rank: self.children[index].rank }),
                 }

@@ -93,6 +93,17 @@ fn a_depth_that_no_tree_of_the_job_has_is_refused() {
 }
 
 #[test]
+fn a_child_that_sends_more_shares_than_there_are_ranks_is_not_heard_out() {
+    let venue = Venue::new(2);
+    let root = venue.start(0);
+    let (mut child, _) = venue.pose_as(1, VERSION);
+    let mut root = joined(root);
+    // If they were all read first, the repeat would be blamed on the rank that they name.
+    child.write_all(&Frame::Share(0, Vec::new()).encode().repeat(3)).unwrap();
+    assert_eq!(root.allgather(b"x"), Err(Error::Protocol { rank: 1 }));
+}
+
+#[test]
 fn a_wrong_secret_fails_its_holder_and_is_mentioned_on_timeout() {
     let venue = Venue::new(3);
     let ranks = [start(venue.job(0), BRIEF), venue.start(1)];
