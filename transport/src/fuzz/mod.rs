@@ -1,7 +1,7 @@
 //! What the crates share in order to fuzz their decoders.
 //!
 //! Each lists its [`Decoder`]s in a module `fuzz`, which exists only in its tests and under
-//! `scripts/fuzz`. The tests [`sample`] them, and that script gives them to libFuzzer.
+//! `scripts/fuzz`. The tests [`sample()`] them, and that script gives them to libFuzzer.
 
 mod guarded;
 pub mod heap;

@@ -52,7 +52,7 @@ fn mutate(bytes: &mut Vec<u8>, seeds: &[Vec<u8>], random: &mut Rng) {
     }
 }
 
-/// Gives a crate's tests the measuring allocator, and one that [`sample`]s these decoders.
+/// Gives a crate's tests the measuring allocator, and one that [`sample()`]s these decoders.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! sample_in_tests {
