@@ -12,6 +12,9 @@ mod endpoint;
 mod environment;
 mod error;
 pub mod flight;
+#[cfg(all(any(test, fuzzing), not(loom)))]
+#[doc(hidden)]
+pub mod fuzz;
 mod listener;
 mod request;
 mod scope;

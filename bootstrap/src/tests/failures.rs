@@ -77,6 +77,33 @@ fn a_root_of_another_version_is_named() {
 }
 
 #[test]
+fn a_depth_that_no_tree_of_the_job_has_is_refused() {
+    for depth in [0, 2, u32::MAX] {
+        let venue = Venue::new(2);
+        let rank = venue.start(1);
+        let mut stream = venue.pose_as_root();
+        let root = handshake::greeting(VERSION, NO_TAG).unwrap();
+        let greetings = Greetings { rank: read(&mut stream, GREETING_BYTES), root };
+        stream.write_all(&greetings.root).unwrap();
+        let verdict = greetings.verdict(&venue.secret, &read(&mut stream, CLAIM_BYTES)).unwrap();
+        let answers = [Frame::Adopted { depth }.encode(), Frame::Welcome(Vec::new()).encode()];
+        stream.write_all(&[&verdict, &answers.concat()[..]].concat()).unwrap();
+        assert_eq!(failure(rank), Error::Protocol { rank: 0 });
+    }
+}
+
+#[test]
+fn a_child_that_sends_more_shares_than_there_are_ranks_is_not_heard_out() {
+    let venue = Venue::new(2);
+    let root = venue.start(0);
+    let (mut child, _) = venue.pose_as(1, VERSION);
+    let mut root = joined(root);
+    // If they were all read first, the repeat would be blamed on the rank that they name.
+    child.write_all(&Frame::Share(0, Vec::new()).encode().repeat(3)).unwrap();
+    assert_eq!(root.allgather(b"x"), Err(Error::Protocol { rank: 1 }));
+}
+
+#[test]
 fn a_wrong_secret_fails_its_holder_and_is_mentioned_on_timeout() {
     let venue = Venue::new(3);
     let ranks = [start(venue.job(0), BRIEF), venue.start(1)];
