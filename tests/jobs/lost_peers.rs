@@ -161,12 +161,17 @@ fn during_a_stream_of_short_messages() {
             ending.befall(world);
         }
         _ => {
-            for number in 0..50 {
+            let mut received = Vec::new();
+            assert_victim_lost(until_error(|| {
                 let mut buffer = [u8::MAX];
-                world.recv(&mut buffer, VICTIM, 0).unwrap();
-                assert_eq!(buffer, [number]);
-            }
-            assert_victim_lost(world.recv(&mut [0u8], VICTIM, 0));
+                world.recv(&mut buffer, VICTIM, 0).map(|_| received.extend(buffer))
+            }));
+            // What a network has yet to carry is lost with a process that crashes.
+            let may_lose = ending != Ending::Finishes && world.backend(0).unwrap() != "shm";
+            assert_eq!(
+                received,
+                Vec::from_iter(0..if may_lose { received.len() as u8 } else { 50 })
+            );
         }
     });
 }

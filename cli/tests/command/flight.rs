@@ -72,7 +72,10 @@ fn a_mismatch() {
 #[test]
 fn a_timeout() {
     let body = |world: &Communicator| match world.rank() {
-        3 => Ok(std::thread::sleep(Duration::from_secs(3))),
+        3 => {
+            std::thread::sleep(Duration::from_secs(3));
+            Ok(())
+        }
         _ => world.with_timeout(Duration::from_millis(1500)).barrier(),
     };
     assert_report(body, &["culprit: rank 3: stopped, or busy outside Weftlink"]);

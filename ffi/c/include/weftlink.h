@@ -640,7 +640,7 @@ typedef struct weftlink_rail_counters {
 #define WEFTLINK_ERROR_ABANDONED 6
 
 /**
- * The call took longer than WEFTLINK_TIMEOUT, and was cancelled.
+ * The call took longer than WEFTLINK_TIMEOUT or its handle's own, and was cancelled.
  */
 #define WEFTLINK_ERROR_TIMEOUT 7
 
@@ -668,6 +668,11 @@ typedef struct weftlink_rail_counters {
  * A fault in Weftlink itself.
  */
 #define WEFTLINK_ERROR_INTERNAL 12
+
+/**
+ * The handle belongs to the process that this one was forked from.
+ */
+#define WEFTLINK_ERROR_FORKED 13
 
 #ifdef __cplusplus
 extern "C" {
@@ -853,6 +858,49 @@ weftlink_result weftlink_persistent_start(const struct weftlink_persistent *pers
 weftlink_result weftlink_persistent_free(struct weftlink_persistent *persistent);
 
 /**
+ * Makes another handle to the same communicator, whose blocking calls and waits end after `seconds`.
+ * Free it with weftlink_finish(). Communicators and windows that are made through it have the job's
+ * timeout.
+ */
+weftlink_result weftlink_with_timeout(const struct weftlink_comm *comm,
+                                      double seconds,
+                                      struct weftlink_comm **made);
+
+/**
+ * Fails every message and collective of the communicator, now and later, on every rank, with an error
+ * that shows the `reason`. It ends no process. The ranks can then agree or shrink.
+ */
+weftlink_result weftlink_abort(const struct weftlink_comm *comm,
+                               const char *reason);
+
+/**
+ * Every rank that lives calls this, and all get the same answer, even if more die meanwhile. It keeps
+ * those bits of `*flags` that all survivors have set. `is_lost` is NULL, or has a place for each rank,
+ * which gets 1 if that rank has died, finished or become unreachable, and otherwise 0.
+ */
+weftlink_result weftlink_agree(const struct weftlink_comm *comm,
+                               uint64_t *flags,
+                               int *is_lost);
+
+/**
+ * Makes the communicator of the ranks that are not lost, in the same order. Every rank that lives
+ * calls it. One that dies just as they decide is still a member, and the survivors then shrink again.
+ */
+weftlink_result weftlink_shrink(const struct weftlink_comm *comm,
+                                struct weftlink_comm **made);
+
+/**
+ * Gives the rank that a member has in the whole job. Errors and flight records name it by that.
+ */
+weftlink_result weftlink_job_rank(const struct weftlink_comm *comm, int rank, int *job_rank);
+
+/**
+ * Writes this rank's last collectives and unfinished requests under WEFTLINK_FLIGHT_DIR, as an error
+ * does. `weftlink flight` reads those of a job together.
+ */
+weftlink_result weftlink_write_flight_record(const struct weftlink_comm *comm);
+
+/**
  * The library's release, such as "1.2.3".
  */
 const char *weftlink_version(void);
@@ -880,6 +928,9 @@ weftlink_result weftlink_make_id(const struct weftlink_options *options, struct 
  * Frees a communicator, which no other thread may be using. Freeing the last of a job's
  * communicators, windows and persistent collectives delivers what this rank has sent, and cancels
  * its receives. It is not a collective. NULL is ignored.
+ *
+ * It frees the communicator even when it reports a mismatch that no call has. To find one, a rank whose
+ * last collective needed nothing of some others waits up to five seconds for them, at its last handle.
  */
 weftlink_result weftlink_finish(struct weftlink_comm *comm);
 
