@@ -217,7 +217,8 @@ class BadInput(unittest.TestCase):
         copy, folder = copy_of(mixed("shm"))
         with max(folder.glob("weftlink_*"), key=lambda path: path.stat().st_size).open("r+b") as stream:
             stream.seek(20_000)
-            stream.write(b"\xfe" * 1000)
+            # No event has that id, and the zeros end any text that it starts in.
+            stream.write((b"\xff" * 199 + b"\0") * 10)
         found = report(copy, status=1)
         self.assertIn("could not read all of", found["problems"][0])
         self.assertGreater(found["events"], 100)

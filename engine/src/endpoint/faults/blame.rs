@@ -229,7 +229,7 @@ impl Endpoint {
             watches: 0,
             told: BTreeMap::new(),
         });
-        self.core.unsuspected_ranks().into_iter().for_each(|to| self.core.tell_failure(to));
+        self.core.linked_ranks().into_iter().for_each(|to| self.core.tell_failure(to));
         self.pump();
         is_first
     }
