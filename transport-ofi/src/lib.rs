@@ -15,6 +15,7 @@ mod leases;
 mod ledger;
 mod lifeline;
 mod link;
+mod litter;
 mod regions;
 mod siblings;
 mod transport;

@@ -20,6 +20,8 @@ pub mod fence;
 #[doc(hidden)]
 pub mod fuzz;
 #[doc(hidden)]
+pub mod fork;
+#[doc(hidden)]
 pub mod host;
 #[doc(hidden)]
 pub mod interfaces;

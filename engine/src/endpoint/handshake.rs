@@ -124,7 +124,7 @@ impl Endpoint {
         handshake.their_speed = f64::from_bits(header.stamp);
         match (header.kind, handshake.hello, handshake.proved) {
             (kind::HELLO, None, _)
-                if header.context == wire::VERSION.into() && header.sequence == 0 =>
+                if header.context == u32::from(wire::VERSION) && header.sequence == 0 =>
             {
                 let (hello, mac) = wire::split::<Hello>(payload).ok_or(UNEXPECTED)?;
                 let is_placed =
@@ -169,15 +169,36 @@ impl Endpoint {
             (kind::SELECT, _, true) if handshake.other_end() < Some(our_id) => {
                 return self.adopt(lane, link, wire::split(payload).ok_or(UNEXPECTED)?.0);
             }
-            (kind::FAREWELL, ..) => return Err(Fault::Left),
+            (kind::FAREWELL, ..) => {
+                let rank = dialled.and_then(|peer| self.core.peers.get_mut(peer));
+                if let Some(rank) = rank.filter(|peer| peer.rank().is_some()) {
+                    rank.has_left = true;
+                }
+                return Err(Fault::Left);
+            }
+            (kind::SHUN, _, true) => {
+                const CAUSE: &str = "it has lost its link to this rank";
+                if let Some(peer) = dialled {
+                    // Its messages may have been lost with that link, so this counts as a crash.
+                    self.core.spread_rumour(peer, &self.core.peers[peer].lost(CAUSE));
+                }
+                return Err(Fault::Protocol(CAUSE));
+            }
             _ => return Err(UNEXPECTED),
         }
 
         handshake.proved = true;
         let (other_end, hello) = handshake.other_end().zip(handshake.hello).ok_or(UNEXPECTED)?;
-        let state = self.core.peer_ids.get(&other_end).map(|&peer| self.core.peers[peer].state);
-        if state == Some(State::Gone) {
-            return Err(Fault::Protocol("it was given up for lost"));
+        let peer = self.core.peer_ids.get(&other_end).map(|&peer| &self.core.peers[peer]);
+        if let Some(gone) = peer.filter(|peer| peer.state == State::Gone) {
+            if gone.rank().is_none() || we_connected {
+                return Err(Fault::Protocol("it was given up for lost"));
+            }
+            self.handshake(lane, link)
+                .ok_or(UNEXPECTED)?
+                .outbox
+                .push_back((kind::SHUN, Vec::new()));
+            return Ok(());
         }
         // A spare link that was still unheard of when the other end selected is ours to close too.
         if other_end < our_id && !self.could_adopt(other_end, lane, hello.place) {
@@ -296,7 +317,7 @@ impl Endpoint {
             }
             self.lose_if_no_rail_is_left(peer);
         } else if !(self.may_yet_connect(other_end) || handshake.was_dropped && self.redial(peer)) {
-            self.lose_peer(peer, self.core.peers[peer].lost(cause), false);
+            self.give_up_dialling(peer, self.core.peers[peer].lost(cause));
         }
     }
 }
