@@ -16,11 +16,11 @@ mod device;
 mod error;
 #[doc(hidden)]
 pub mod fence;
+#[doc(hidden)]
+pub mod fork;
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]
 pub mod fuzz;
-#[doc(hidden)]
-pub mod fork;
 #[doc(hidden)]
 pub mod host;
 #[doc(hidden)]

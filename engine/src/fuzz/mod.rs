@@ -67,7 +67,7 @@ fn descriptor(bytes: &[u8]) -> bool {
     let mut victim = Victim::new(Settings::default(), false);
     script::join(&mut victim, 0, false);
     victim.fabric.state().window_key = Some(input.bytes(weftlink_transport::MAX_KEY_BYTES).into());
-    let builder = WindowBuilder::new(&victim.channels[0], 0).unwrap();
+    let builder = WindowBuilder::new(&victim.channel, 0).unwrap();
     let descriptors = [builder.descriptor(), theirs];
     let is_written = builder.finish(&descriptors).is_ok_and(|window| {
         let len = window.bytes(1).unwrap();

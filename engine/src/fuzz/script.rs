@@ -29,7 +29,10 @@ pub(super) mod step {
     pub(crate) const ABORT: u8 = 12;
     pub(crate) const DIAL: u8 = 13;
     pub(crate) const CONNECT_OR_HANG_UP: u8 = 14;
-    pub(crate) const CLOSE: u8 = 15;
+    pub(crate) const AGREE: u8 = 15;
+    pub(crate) const CALL_ROLL: u8 = 16;
+    pub(crate) const FAIL: u8 = 17;
+    pub(crate) const CLOSE: u8 = 18;
 
     pub(crate) const IN_HASTE: u8 = 0x80;
 }
@@ -80,7 +83,7 @@ pub(super) fn run(victim: &mut Victim, script: &[u8]) {
     let input = &mut Input(script);
     while !input.0.is_empty() {
         let byte = input.byte();
-        match byte % 16 {
+        match (byte & !step::IN_HASTE) % (step::CLOSE + 1) {
             step::WAIT => {
                 (0..=input.byte() % 16).for_each(|_| victim.settle(Duration::from_secs(1)))
             }
@@ -93,6 +96,9 @@ pub(super) fn run(victim: &mut Victim, script: &[u8]) {
             step::ABORT => victim.abort(input),
             step::DIAL => victim.dial(input.choice([0, 1])),
             step::CONNECT_OR_HANG_UP => victim.connect_or_hang_up(),
+            step::AGREE => victim.agree(input),
+            step::CALL_ROLL => victim.call_roll(input),
+            step::FAIL => victim.fail(input),
             step::CLOSE.. => victim.start_closing(),
         }
         if byte & step::IN_HASTE == 0 {

@@ -3,7 +3,7 @@
 use super::fabric::{KEY, MAPPED_KEY};
 use super::peers::{EDGE, LAST_OP, LINK_NAME, WINDOW};
 use super::script::{joining, step};
-use crate::wire::{Query, kind};
+use crate::wire::{self, Query, Standing, kind};
 
 /// The bits of a fabric's settings.
 const RAILS: u8 = 1;
@@ -11,6 +11,9 @@ const UNORDERED: u8 = 2;
 const ONE_SIDED: u8 = 4;
 const PINS: u8 = 8;
 const COMPLETES_LATER: u8 = 16;
+
+/// A bit of the byte after them.
+const HAS_SECOND: u8 = 4;
 
 /// Places in `EDGES`. Only the last is above the eager limit.
 const SHORT: u8 = 1;
@@ -112,9 +115,29 @@ pub(super) fn messages() -> Vec<Vec<u8>> {
         (RAILS | ONE_SIDED | PINS, in_parts),
         (RAILS, vec![beat, send(SHORT), rail_down, vec![step::WAIT, 3], eager()]),
     ];
+    let cause = |kind, fields| say(kind, fields, (&[1, 2], b"cause", 0));
+    let standing = [Standing::UNDER_WAY as u8, 2, 0, 0];
+    let answer = say(kind::ANSWER, [1, 0, 1], (&standing, b"barrier\nwaits", 0));
+    let motion = |step: u64| words(kind::AGREE, [0, step as u8, 0], &[0, 1, 2, 3]);
+    // The message goes on the second link, which is the second peer's.
+    let both = |message: Vec<u8>| [&message[..], &[step::SAY, 1], &message[2..]].concat();
+    let (start, take) = (vec![step::AGREE, 1], vec![step::AGREE, 0]);
+    let (report, accept) = (motion(wire::step::REPORT), motion(wire::step::ACCEPT));
+    let about_faults = [
+        vec![eager(), cause(kind::FAILED, [1, 0, 0]), vec![step::FAIL, 0], vec![step::WAIT, 11]],
+        vec![eager(), cause(kind::CRASHED, [edge(0) + 3, edge(0) + 3, 0]), vec![step::CUT, 1]],
+        vec![eager(), words(kind::ASK, [1, 0, 1], &[]), vec![step::CALL_ROLL, 1, 0], answer],
+        vec![start.clone(), both(report.clone()), both(accept), take.clone(), report],
+        vec![start, motion(wire::step::DECIDE), take],
+    ];
+    let with_both_peers = about_faults.map(|steps| [vec![0, HAS_SECOND], steps.concat()].concat());
     let everywhere = [0, UNORDERED, RAILS].map(|it| on_any_fabric.clone().map(|steps| (it, steps)));
     let seed = |(index, (settings, steps)): (u8, (u8, Vec<Vec<u8>>))| {
         [vec![settings, index % 8], steps.concat()].concat()
     };
-    (0..).zip(everywhere.into_iter().flatten().chain(on_some)).map(seed).collect()
+    (0..)
+        .zip(everywhere.into_iter().flatten().chain(on_some))
+        .map(seed)
+        .chain(with_both_peers)
+        .collect()
 }

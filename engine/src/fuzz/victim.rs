@@ -1,5 +1,6 @@
 //! The endpoint that is spoken to: rank 0 of 3, with a window. It uses the engine correctly.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weftlink_transport::fuzz::{Guarded, Input};
@@ -7,16 +8,17 @@ use weftlink_transport::{Atomic, MAX_KEY_BYTES};
 
 use super::fabric::{self, Fabric, Settings};
 use super::peers::EDGES;
-use crate::endpoint::{Card, Place, WindowQuery};
+use crate::endpoint::{Card, Members, Place, WindowQuery};
+use crate::flight::Record;
 use crate::{
-    Channel, Combine, Connection, Endpoint, Envelope, Error, PeerId, PeerName, RawBuffer, Result,
-    Selector, SharedEndpoint, Sink, Ticket,
+    Channel, Combine, Connection, Endpoint, Envelope, Error, History, PastCall, PeerId, PeerName,
+    RawBuffer, Result, Selector, SharedEndpoint, Sink, Ticket, Vote,
 };
 
 /// The word that says that the window is open lies right behind it, where an overrun would land.
 const WINDOW_BYTES: usize = 1024;
 const MAX_OPS: usize = 24;
-/// Those of two channels, one of no channel, and that of the first connection.
+/// Those of a channel's messages and collectives, one of nothing, and that of the first connection.
 const CONTEXTS: [u32; 4] = [0, 1, 2, 1 << 31];
 /// The first of the edges are the lengths of buffers.
 const LENS: usize = 8;
@@ -25,7 +27,7 @@ static ZEROS: [u8; EDGES[LENS - 1] as usize] = [0; _];
 pub(super) struct Victim {
     // First, so that the endpoint is gone before the buffers.
     shared: SharedEndpoint,
-    pub(super) channels: [Channel; 2],
+    pub(super) channel: Channel,
     pub(super) fabric: Fabric,
     peers: [PeerId; 2],
     window: (u64, *mut [u8]),
@@ -36,6 +38,29 @@ pub(super) struct Victim {
     successes: usize,
     now: Instant,
     pub(super) is_closing: bool,
+}
+
+/// One collective has ended, and the next is under way.
+struct TwoCalls;
+
+impl History for TwoCalls {
+    fn count(&self, _: &Endpoint) -> u64 {
+        2
+    }
+
+    fn call(&self, _: &Endpoint, number: u64) -> PastCall {
+        assert!(number < 2, "collective {number} has not been called");
+        PastCall { call: Some((0, "barrier".to_owned())), has_ended: number == 0 }
+    }
+
+    fn last_with(&self, _: &Endpoint, _: usize) -> Option<u64> {
+        Some(0)
+    }
+
+    fn find_mismatch(&self, endpoint: &Endpoint) -> Option<(u64, Error)> {
+        let stray = endpoint.waiting(CONTEXTS[1]).find(|it| it.tag < 2 && it.stamp != 0)?;
+        Some((stray.tag, Error::Mismatch("another call".to_owned())))
+    }
 }
 
 /// # Safety
@@ -68,8 +93,10 @@ impl Victim {
         state.lend(window.1);
         drop(state);
         let shared = SharedEndpoint::new(endpoint, Duration::from_secs(30));
+        let channel = Channel::new(shared.clone(), CONTEXTS[0], ranks.clone());
+        channel.set_history(CONTEXTS[1], Arc::new(TwoCalls));
         Self {
-            channels: [0, 1].map(|it| Channel::new(shared.clone(), CONTEXTS[it], ranks.clone())),
+            channel,
             shared,
             fabric,
             peers: [ranks[1], ranks[2]],
@@ -183,6 +210,45 @@ impl Victim {
     pub(super) fn abort(&mut self, input: &mut Input<'_>) {
         let (context, first_tag) = (input.choice(CONTEXTS), input.byte().into());
         self.shared.lock().abort_context(context, first_tag, Error::StaleRequest);
+    }
+
+    /// Takes the last decision, or joins an agreement. A decision counts as a success.
+    pub(super) fn agree(&mut self, input: &mut Input<'_>) {
+        let ([starts], mut endpoint) = (input.flags(), self.shared.lock());
+        if starts {
+            let peers = self.channel.peers().to_vec();
+            let ranks = peers.iter().copied().zip(0..).collect();
+            let members = Arc::new(Members { peers, ranks });
+            endpoint.start_agreement(CONTEXTS[0], members, Vote::default());
+        } else if let Some(decision) = endpoint.take_decision(CONTEXTS[0]) {
+            assert!(decision.lost.is_sorted_by(|a, b| a < b), "{decision:?}");
+            self.successes += 1;
+        }
+        assert!(endpoint.awaited_in_agreement(CONTEXTS[0]).len() <= self.peers.len());
+    }
+
+    /// Does what a wait does before and at its timeout.
+    pub(super) fn call_roll(&mut self, input: &mut Input<'_>) {
+        let (topic, [again]) = ((CONTEXTS[1], input.choice([0, 1])), input.flags());
+        let mut endpoint = self.shared.lock();
+        endpoint.call_roll();
+        endpoint.have_all_passed(topic, again);
+        endpoint.fill_record(&mut Record::default());
+        let whereabouts = self.peers.iter().filter_map(|&peer| endpoint.whereabouts(peer));
+        for line in whereabouts.chain([endpoint.absentees(topic, &self.peers).1]) {
+            assert!(!line.contains(char::is_control), "{line:?}");
+        }
+    }
+
+    /// Tells the ranks that a call has failed, and perhaps aborts the channel at all of them.
+    pub(super) fn fail(&mut self, input: &mut Input<'_>) {
+        let ([aborts], mut endpoint) = (input.flags(), self.shared.lock());
+        let reason = endpoint.reason_to_give_up("it has to");
+        let error = endpoint.check_peer(self.peers[1]).err();
+        endpoint.announce_failure(error.as_ref().unwrap_or(&reason));
+        if aborts {
+            endpoint.abort_everywhere(CONTEXTS[0], reason);
+        }
     }
 
     pub(super) fn dial(&mut self, peer: usize) {
