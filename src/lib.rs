@@ -75,6 +75,8 @@
 mod agreement;
 mod backends;
 mod builder;
+pub mod experts;
+pub mod kv;
 mod logging;
 mod placement;
 

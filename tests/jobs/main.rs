@@ -18,13 +18,16 @@ mod bad_input;
 mod collectives;
 mod conformance;
 mod counters;
+mod experts;
 mod faults;
 mod flow_control;
+mod kv;
 mod lost_peers;
 mod messages;
 mod mismatches;
 mod registration;
 mod requests;
+mod reshard;
 mod sandboxes;
 mod scopes;
 #[cfg(feature = "verbs")]

@@ -12,6 +12,9 @@ pub static REQUEST: Range = Range { name: "request", key: &["request"] };
 /// One rank's part in a collective.
 pub static COLLECTIVE: Range = Range { name: "collective", key: &["comm", "number"] };
 
+/// A resharding, a half of a dispatch or combine, or a transfer of pages.
+pub static TENSOR: Range = Range { name: "tensor", key: &["request"] };
+
 catalogue! {
     fields {
         /// The same random number on every rank of a job, or 0 outside a job.
@@ -50,7 +53,7 @@ catalogue! {
         way: Text,
         /// The token that the transport gave back.
         context: Id,
-        /// The name of a collective or of an atomic operation.
+        /// The name of a collective, of an atomic operation or of an operation on tensors.
         operation: Text,
         /// The algorithm that a collective uses.
         algorithm: Text,
@@ -148,6 +151,12 @@ catalogue! {
         /// It leaves the collective.
         CollectiveEnd = collective_end(comm, leader, number, operation, algorithm, failed):
             Ends(&COLLECTIVE);
+
+        /// A resharding, a half of a dispatch or combine, or a transfer of pages begins.
+        TensorBegin = tensor_begin(peer, operation, size, request, caller):
+            Begins(&TENSOR), payload size;
+        /// The caller learns that it is over.
+        TensorEnd = tensor_end(peer, operation, request, failed): Ends(&TENSOR);
 
         /// A link to a peer is ready.
         Connect = connect(peer, device, rail): Mark, payload rail;

@@ -4,7 +4,10 @@
 
 mod catalogue;
 mod data;
+mod kv;
 mod measure;
+mod moe;
+mod reshard;
 mod results;
 mod sizes;
 #[cfg(all(test, any(feature = "shm", feature = "tcp")))]
@@ -24,10 +27,14 @@ use crate::error::{Error, Result};
 use crate::job::JobArguments;
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub(crate) struct Bench {
+    #[command(subcommand)]
+    tensors: Option<Tensors>,
+
     /// What to measure
-    #[arg(value_name = "NAME", value_parser = NameParser)]
-    benchmark: &'static Benchmark,
+    #[arg(value_name = "NAME", value_parser = NameParser, required = true)]
+    benchmark: Option<&'static Benchmark>,
 
     #[command(flatten)]
     job: JobArguments,
@@ -40,11 +47,28 @@ pub(crate) struct Bench {
     json: bool,
 }
 
+/// These have a shape, and no sweep of sizes.
+#[derive(clap::Subcommand)]
+enum Tensors {
+    /// Convert a tensor from one layout to another
+    Reshard(reshard::Reshard),
+    /// Dispatch tokens to experts, and combine their results
+    Moe(moe::Moe),
+    /// Move scattered pages of a KV cache
+    Kv(kv::Kv),
+}
+
 impl Bench {
     pub(crate) fn execute(self) -> Result<ExitCode> {
+        let benchmark = match self.tensors {
+            Some(Tensors::Reshard(reshard)) => return reshard.execute(),
+            Some(Tensors::Moe(moe)) => return moe.execute(),
+            Some(Tensors::Kv(kv)) => return kv.execute(),
+            None => self.benchmark.expect("clap requires a name or a subcommand"),
+        };
         let range = self.sizes.range()?;
         self.job
-            .on_every_rank(|this| sweep(&this.communicator()?, self.benchmark, range, self.json))
+            .on_every_rank(|this| sweep(&this.communicator()?, benchmark, range, self.json))
     }
 }
 

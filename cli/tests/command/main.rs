@@ -3,12 +3,15 @@
 mod bench;
 mod check;
 mod conjugate_gradient;
+mod experts;
 mod flight;
 mod info;
 mod job;
+mod kv;
 mod launcher;
 mod plan;
 mod printed;
+mod reshard;
 mod run;
 mod survivors;
 #[cfg(feature = "urma")]

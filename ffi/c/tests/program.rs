@@ -17,8 +17,9 @@ fn compile() -> TempDir {
     std::os::unix::fs::symlink(built, &library).unwrap();
     let mut compiler = Command::new("cc");
     compiler.args(["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread", "-I"]);
-    let sources = ["main.c", "messages.c", "collectives.c", "memory.c", "embedding.c", "faults.c"];
-    let sources = sources.map(|name| package.join("tests/program").join(name));
+    let files = std::fs::read_dir(package.join("tests/program")).unwrap();
+    let files = files.map(|entry| entry.unwrap().path());
+    let sources = files.filter(|path| path.extension().is_some_and(|it| it == "c"));
     compiler.arg(package.join("include")).args(sources).arg(library).arg("-g");
     compiler.arg("-Wl,-rpath,$ORIGIN").arg("-o").arg(folder.path().join("program"));
     assert!(compiler.status().expect("a C compiler named cc").success());

@@ -58,6 +58,9 @@ int main(int argc, char **argv) {
     embedding();
     windows();
     host_memory();
+    resharding();
+    experts();
+    kv_cache();
     if (!strcmp(mode, "cuda")) device_memory(WEFTLINK_CUDA);
     if (!strcmp(mode, "rocm")) device_memory(WEFTLINK_ROCM);
     bad_arguments();

@@ -1,0 +1,1 @@
+//! Weftlink's dispatch of tokens to experts, and their combination.

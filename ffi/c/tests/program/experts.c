@@ -1,0 +1,4 @@
+/* Dispatch of tokens to experts. */
+#include "checks.h"
+
+void experts(void) {}

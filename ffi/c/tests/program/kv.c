@@ -1,0 +1,4 @@
+/* Transfers of KV-cache pages. */
+#include "checks.h"
+
+void kv_cache(void) {}

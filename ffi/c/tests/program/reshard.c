@@ -1,0 +1,4 @@
+/* Resharding. */
+#include "checks.h"
+
+void resharding(void) {}

@@ -1,0 +1,1 @@
+//! Weftlink's services between processes that share no job.
