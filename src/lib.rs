@@ -86,6 +86,8 @@ pub use bytemuck::Pod;
 pub use half::{bf16, f16};
 pub use logging::log_to_stderr;
 pub use weftlink_bootstrap::{Error as StartUpError, JobId, Reach};
+#[doc(inline)]
+pub use weftlink_collectives::reshard;
 pub use weftlink_collectives::{
     Agreement, Blocks, Buffers, Collective, Communicator, DataType, Element, Locatable, Located,
     Op, Operation, OwnedBuffers, Persistent, ScopedCollective, Tuning, UserOp,

@@ -26,6 +26,8 @@ pub(crate) enum Error {
     EmptyRange { min: usize, max: usize },
     #[error("cannot allocate {bytes} bytes; lower --max-bytes")]
     OutOfMemory { bytes: usize },
+    #[error("cannot allocate a shard of {bytes} bytes; give a smaller --shape")]
+    ShardTooLarge { bytes: usize },
     #[error("cannot find this program to start copies of it: {0}; mount /proc")]
     OwnPath(io::Error),
     #[error("the choice for {0} depends on its size; give --bytes")]

@@ -3,6 +3,7 @@
 mod backends;
 mod bench;
 mod check;
+mod conversion;
 mod error;
 mod flight;
 mod gpus;

@@ -28,6 +28,11 @@ impl Output {
         }
     }
 
+    pub(crate) fn json(&mut self, document: &impl serde::Serialize) {
+        let text = serde_json::to_string_pretty(document);
+        self.line(text.expect("it has only numbers, strings and lists"));
+    }
+
     pub(crate) fn is_closed(&self) -> bool {
         self.failure.is_some()
     }

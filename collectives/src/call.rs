@@ -164,7 +164,7 @@ pub struct Call {
 }
 
 // The fingerprint's fields, from the lowest bit. The root and the count keep their low bits.
-const KIND_BITS: u32 = 5;
+pub(crate) const KIND_BITS: u32 = 5;
 const TYPE_BITS: u32 = 5;
 const OP_BITS: u32 = 4;
 const FAMILY_BITS: u32 = 2;

@@ -60,12 +60,15 @@ impl Chooser {
         Self { cluster, hosts, tuning, fastest: Mutex::default() }
     }
 
-    pub(crate) fn cut(&self, named: &Named, element: usize) -> Cut {
+    /// Long enough that the wait between two rounds is a small part of each.
+    pub(crate) fn segment(&self) -> usize {
         let link = if self.hosts.count() > 1 { self.cluster.network } else { self.cluster.host };
-        // Long enough that the wait between two rounds is a small part of each.
         let in_flight = 32.0 * link.latency * link.bandwidth;
-        let segment = (in_flight as usize).clamp(128 << 10, 1 << 20).next_power_of_two();
-        let segment = if named.is_direct() { DIRECT_SEGMENT } else { segment };
+        (in_flight as usize).clamp(128 << 10, 1 << 20).next_power_of_two()
+    }
+
+    pub(crate) fn cut(&self, named: &Named, element: usize) -> Cut {
+        let segment = if named.is_direct() { DIRECT_SEGMENT } else { self.segment() };
         Cut::new(named.algorithm, &self.hosts, element, segment)
     }
 

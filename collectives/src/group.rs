@@ -8,6 +8,7 @@ use weftlink_engine::{Endpoint, PeerId, Result};
 
 use crate::Chooser;
 use crate::executor::{Bound, Plan, Scratch};
+use crate::reshard::Cache;
 
 /// How many of the last calls' fingerprints are kept, for errors and flight records.
 const REMEMBERED: usize = 32;
@@ -50,6 +51,7 @@ impl Group {
 pub(crate) struct Ledger {
     pub(crate) calls: Calls,
     pub(crate) plans: Plans,
+    pub(crate) conversions: Cache,
     /// That of [`Calls::blocking`]. It is as large as any has needed, so a warm one allocates nothing.
     pub(crate) blocking_scratch: Scratch,
     pool: Vec<Scratch>,

@@ -16,6 +16,7 @@ mod group;
 mod hosts;
 mod plan;
 mod reduce;
+pub mod reshard;
 mod simulator;
 mod tuning;
 #[cfg(any(test, fuzzing))]

@@ -11,10 +11,10 @@ use weftlink::{
 use crate::nic::Nic;
 use crate::runtimes::{Turn, fail_copy};
 
-const RANKS: usize = 3;
+pub(crate) const RANKS: usize = 3;
 
 /// Rank 0 gets a CUDA device, and the others ROCm devices.
-fn run(backend: &str, body: impl Fn(&Communicator, Gpu) -> Result<()> + Sync) {
+pub(crate) fn run(backend: &str, body: impl Fn(&Communicator, Gpu) -> Result<()> + Sync) {
     let _turn = Turn::take();
     let root = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let job = Builder::new().size(RANKS).root(root).secret("the secret of these tests");
@@ -31,7 +31,7 @@ fn run(backend: &str, body: impl Fn(&Communicator, Gpu) -> Result<()> + Sync) {
     });
 }
 
-fn values(rank: usize, len: usize) -> Vec<i32> {
+pub(crate) fn values(rank: usize, len: usize) -> Vec<i32> {
     (0..len).map(|index| (index % 1009 * 7 + rank * 3) as i32).collect()
 }
 

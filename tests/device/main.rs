@@ -19,6 +19,7 @@ mod jobs;
 mod nic;
 mod pair;
 mod registered;
+mod reshard;
 mod runtimes;
 mod staged;
 #[cfg(feature = "urma")]

@@ -12,7 +12,7 @@ pub static REQUEST: Range = Range { name: "request", key: &["request"] };
 /// One rank's part in a collective.
 pub static COLLECTIVE: Range = Range { name: "collective", key: &["comm", "number"] };
 
-/// A resharding, a half of a dispatch or combine, or a transfer of pages.
+/// A half of a dispatch or combine, or a transfer of pages.
 pub static TENSOR: Range = Range { name: "tensor", key: &["request"] };
 
 catalogue! {
@@ -152,7 +152,7 @@ catalogue! {
         CollectiveEnd = collective_end(comm, leader, number, operation, algorithm, failed):
             Ends(&COLLECTIVE);
 
-        /// A resharding, a half of a dispatch or combine, or a transfer of pages begins.
+        /// A half of a dispatch or combine, or a transfer of pages begins.
         TensorBegin = tensor_begin(peer, operation, size, request, caller):
             Begins(&TENSOR), payload size;
         /// The caller learns that it is over.

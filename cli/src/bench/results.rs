@@ -99,8 +99,7 @@ impl Results {
     pub(super) fn finish(mut self) -> Result<()> {
         self.progress.finish_and_clear();
         if self.json {
-            let text = serde_json::to_string_pretty(&self.document);
-            self.output.line(text.expect("it has only numbers, strings and lists"));
+            self.output.json(&self.document);
         }
         self.output.finish()
     }

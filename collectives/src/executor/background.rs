@@ -230,13 +230,7 @@ impl Task for Background {
     }
 
     fn give_up(&mut self, endpoint: &mut Endpoint, error: Option<Error>) -> (Error, Vec<Ticket>) {
-        let is_cancelled = error.is_none();
-        let error = error.unwrap_or_else(|| Error::Cancelled(self.execution.describe()));
-        // A scope cancels its collectives when another of its calls has failed.
-        let reason = (is_cancelled && endpoint.failure().is_some())
-            .then(|| endpoint.reason_to_give_up(&error.to_string()));
-        self.execution.abort(endpoint, reason.as_ref().unwrap_or(&error));
-        (error, self.execution.take_unfinished())
+        self.execution.give_up(endpoint, error)
     }
 
     fn describe(&self, endpoint: &Endpoint) -> (String, Vec<PeerName>) {

@@ -7,7 +7,7 @@ use weftlink_memory::device::Gpu;
 
 use super::{Bound, Scratch};
 
-const PIECE: usize = 1 << 20;
+pub(super) const PIECE: usize = 1 << 20;
 
 /// Knows which addresses are not the host's. Only the input and the output can be such.
 #[derive(Default)]
@@ -28,7 +28,7 @@ impl Devices {
         self.buffers.iter().any(Option::is_some)
     }
 
-    fn holding(&self, address: *const u8) -> Option<Gpu> {
+    pub(super) fn holding(&self, address: *const u8) -> Option<Gpu> {
         let holds = |bytes: *const [u8]| address.addr().wrapping_sub(bytes.addr()) < bytes.len();
         self.buffers.into_iter().flatten().find_map(|(bytes, gpu)| holds(bytes).then_some(gpu))
     }

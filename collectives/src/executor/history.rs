@@ -2,9 +2,9 @@
 
 use weftlink_engine::{Endpoint, Error, History, PastCall};
 
-use super::describe;
 use super::mismatch::NOTICE;
 use crate::group::Group;
+use crate::reshard::Stamp;
 use crate::{Call, Kind};
 
 impl Call {
@@ -22,6 +22,23 @@ impl Call {
 }
 
 impl Group {
+    /// The call that has this fingerprint, in words. Of a conversion that this rank has not made,
+    /// it can only tell how it differs from an `other`.
+    pub(super) fn describe(
+        &self,
+        endpoint: &Endpoint,
+        stamp: Option<u64>,
+        other: Option<u64>,
+    ) -> String {
+        let words = stamp.and_then(|stamp| {
+            let known = self.ledger(endpoint).conversions.get(Stamp(stamp));
+            (Call::from_fingerprint(stamp).map(|call| call.to_string()))
+                .or_else(|| known.map(|known| known.conversion().to_string()))
+                .or_else(|| Stamp(stamp).describe(other.map(Stamp)))
+        });
+        words.unwrap_or_else(|| "something else".to_owned())
+    }
+
     fn has_ended_with(&self, endpoint: &Endpoint, number: u64, other: usize) -> bool {
         let calls = &self.ledger(endpoint).calls;
         let call = calls.stamp_of(number).and_then(Call::from_fingerprint);
@@ -43,7 +60,7 @@ impl History for Group {
 
     fn call(&self, endpoint: &Endpoint, number: u64) -> PastCall {
         let calls = &self.ledger(endpoint).calls;
-        let call = calls.stamp_of(number).map(|stamp| (stamp, describe(Some(stamp))));
+        let call = calls.stamp_of(number).map(|it| (it, self.describe(endpoint, Some(it), None)));
         PastCall { call, has_ended: calls.has_ended(number) }
     }
 

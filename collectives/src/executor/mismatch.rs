@@ -8,7 +8,7 @@ use std::ptr::{NonNull, slice_from_raw_parts_mut};
 
 use weftlink_engine::{Endpoint, Envelope, Error, Outcome, PeerId, Result, Selector, Sink};
 
-use super::{Traffic, describe};
+use super::Traffic;
 use crate::Call;
 use crate::group::Group;
 
@@ -108,13 +108,14 @@ impl Group {
         let (us, them) = (endpoint.name(self.peers[self.rank]), endpoint.name(got.peer));
         let when = if is_earlier { "in an earlier collective, " } else { "" };
         let varies = own.and_then(Call::from_fingerprint).is_some_and(|own| own.kind.is_varying());
-        let ours = describe(own);
+        let ours = self.describe(endpoint, own, None);
         Error::Mismatch(if own == Some(got.stamp) && varies {
             format!(
                 "{when}{us} and {them} called {ours} with different counts for the block from {them}"
             )
         } else {
-            let theirs = describe(Some(got.stamp).filter(|&stamp| Some(stamp) != own));
+            let theirs =
+                self.describe(endpoint, Some(got.stamp).filter(|&it| Some(it) != own), own);
             format!("{when}{us} called {ours}, but {them} called {theirs}")
         })
     }

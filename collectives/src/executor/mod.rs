@@ -6,6 +6,8 @@ mod history;
 mod mismatch;
 mod poster;
 mod prepared;
+mod resharding;
+mod rows;
 mod scratch;
 mod staging;
 mod trace;
@@ -19,8 +21,8 @@ use weftlink_engine::{Endpoint, Envelope, Error, PeerId, PeerName, Result, Ticke
 pub(crate) use self::background::Background;
 use self::poster::Poster;
 pub(crate) use self::prepared::{Bound, Plan};
+pub(crate) use self::resharding::{Accepted, Resharding};
 pub(crate) use self::scratch::Scratch;
-use crate::Call;
 use crate::blocks::Varying;
 use crate::group::Group;
 use crate::plan::{Algorithm, Buffer, Layout, Shape, Span, Steps};
@@ -187,11 +189,23 @@ impl<'a> Execution<'a> {
         let (absent, details) =
             endpoint.absentees((context, number), &self.traffic.awaited_peers());
         let (names, colon) = (PeerName::list(&absent), if details.is_empty() { "" } else { ": " });
-        (format!("{names} in {} (collective {number}){colon}{details}", self.describe()), absent)
+        let call = self.describe(endpoint);
+        (format!("{names} in {call} (collective {number}){colon}{details}"), absent)
     }
 
-    fn describe(&self) -> String {
-        describe(Some(self.traffic.envelope.stamp))
+    fn describe(&self, endpoint: &Endpoint) -> String {
+        self.traffic.group.describe(endpoint, Some(self.traffic.envelope.stamp), None)
+    }
+
+    /// What a [`Task`](weftlink_engine::Task) does to give up.
+    fn give_up(&mut self, endpoint: &mut Endpoint, error: Option<Error>) -> (Error, Vec<Ticket>) {
+        let is_cancelled = error.is_none();
+        let error = error.unwrap_or_else(|| Error::Cancelled(self.describe(endpoint)));
+        // A scope cancels its collectives when another of its calls has failed.
+        let reason = (is_cancelled && endpoint.failure().is_some())
+            .then(|| endpoint.reason_to_give_up(&error.to_string()));
+        self.abort(endpoint, reason.as_ref().unwrap_or(&error));
+        (error, self.take_unfinished())
     }
 
     /// Fails this collective and all later ones, here and at the ranks that may be waiting for it.
@@ -214,12 +228,6 @@ impl<'a> Execution<'a> {
     pub(crate) fn take_unfinished(&mut self) -> Vec<Ticket> {
         self.traffic.unfinished.drain(..).map(|step| step.ticket).collect()
     }
-}
-
-/// The call that has this fingerprint, in words.
-fn describe(stamp: Option<u64>) -> String {
-    let call = stamp.and_then(Call::from_fingerprint);
-    call.map_or("something else".to_owned(), |call| call.to_string())
 }
 
 impl Traffic<'_> {

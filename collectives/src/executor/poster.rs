@@ -1,6 +1,8 @@
 //! Turns a round's steps into operations of the endpoint.
 
-use weftlink_engine::{Combine, Endpoint, Envelope, Error, PeerId, Result, Selector, Sink, Ticket};
+use weftlink_engine::{
+    Combine, Endpoint, Envelope, Error, PeerId, RawBuffer, Result, Selector, Sink, Ticket,
+};
 
 use super::{Traffic, Unfinished};
 use crate::plan::{Span, Steps};
@@ -38,6 +40,23 @@ impl Poster<'_, '_> {
             self.endpoint.post_receive(Selector { peer: Some(peer), context, tag: Some(tag) }, sink)
         };
         self.track(posted, peer, Some(sink.buffer.len()));
+    }
+
+    /// For memory that may be a GPU's.
+    pub(super) fn send_from(&mut self, to: usize, data: RawBuffer) {
+        let (peer, envelope) = (self.traffic.group.peers[to], self.traffic.envelope);
+        // SAFETY: see the type's comment.
+        let posted = unsafe { self.endpoint.post_send_from(peer, envelope, data, false) };
+        self.track(posted, peer, None);
+    }
+
+    pub(super) fn receive_into(&mut self, from: usize, buffer: RawBuffer, len: usize) {
+        let (peer, Envelope { context, tag, .. }) =
+            (self.traffic.group.peers[from], self.traffic.envelope);
+        let selector = Selector { peer: Some(peer), context, tag: Some(tag) };
+        // SAFETY: see the type's comment.
+        let posted = unsafe { self.endpoint.post_receive_into(selector, buffer) };
+        self.track(posted, peer, Some(len));
     }
 }
 

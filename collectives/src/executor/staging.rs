@@ -5,7 +5,7 @@
 //! plan let them all go first. Under the lock, its messages are posted, and one that is to be
 //! reduced is received into a staging buffer. It is reduced before the next round.
 
-use weftlink_engine::{Endpoint, Envelope, Result, Selector, Sink};
+use weftlink_engine::{Endpoint, Result, Sink};
 
 use super::devices::Devices;
 use super::{Execution, Poster, Scratch, Traffic};
@@ -143,21 +143,13 @@ struct Messages<'a, 'group> {
 
 impl Steps for Messages<'_, '_> {
     fn send(&mut self, to: usize, data: Span) {
-        let Traffic { group, memory, envelope, .. } = &*self.poster.traffic;
-        let (peer, data) = (group.peers[to], self.staging.devices.describe(memory.resolve(data)));
-        // SAFETY: see the poster's comment.
-        let posted = unsafe { self.poster.endpoint.post_send_from(peer, *envelope, data, false) };
-        self.poster.track(posted, peer, None);
+        let data = self.poster.traffic.memory.resolve(data);
+        self.poster.send_from(to, self.staging.devices.describe(data));
     }
 
     fn receive(&mut self, from: usize, into: Span) {
-        let Traffic { group, memory, envelope, .. } = &*self.poster.traffic;
-        let (peer, Envelope { context, tag, .. }) = (group.peers[from], *envelope);
-        let selector = Selector { peer: Some(peer), context, tag: Some(tag) };
-        let buffer = self.staging.devices.describe(memory.resolve_to_write(into));
-        // SAFETY: see the poster's comment.
-        let posted = unsafe { self.poster.endpoint.post_receive_into(selector, buffer) };
-        self.poster.track(posted, peer, Some(into.len));
+        let buffer = self.poster.traffic.memory.resolve_to_write(into);
+        self.poster.receive_into(from, self.staging.devices.describe(buffer), into.len);
     }
 
     fn receive_reduce(&mut self, from: usize, into: Span, with: Span) {

@@ -4,9 +4,14 @@ use weftlink_engine::{Endpoint, Envelope, Error};
 use weftlink_tracing::events;
 
 use super::{Bound, Execution};
-use crate::Call;
+use crate::{Call, reshard};
 
 impl Execution<'_> {
+    fn operation(&self) -> &'static str {
+        let call = Call::from_fingerprint(self.traffic.envelope.stamp);
+        call.map_or(reshard::NAME, |call| call.kind.name())
+    }
+
     #[cold]
     pub(crate) fn trace_begin(&self, endpoint: &Endpoint, bound: &Bound) {
         let peers = &self.traffic.group.peers;
@@ -16,7 +21,7 @@ impl Execution<'_> {
             leader: endpoint.trace_rank(peers[0]),
             ranks: peers.len() as u32,
             number: self.traffic.envelope.tag,
-            operation: bound.call.kind.name(),
+            operation: self.operation(),
             algorithm: self.name,
             size: bound.input.len().max(bound.output.len()) as u64,
             caller: weftlink_tracing::trace_label(),
@@ -33,7 +38,7 @@ impl Execution<'_> {
 
     #[cold]
     pub(crate) fn trace_end(&self, endpoint: &Endpoint, error: Option<&Error>) {
-        let Envelope { context: comm, tag: number, stamp } = self.traffic.envelope;
+        let Envelope { context: comm, tag: number, .. } = self.traffic.envelope;
         let origin = endpoint.trace_origin();
         if let Some(error) = error {
             events::Error { origin, peer: -1, comm, request: 0, cause: &error.to_string() }
@@ -44,7 +49,7 @@ impl Execution<'_> {
             comm,
             leader: endpoint.trace_rank(self.traffic.group.peers[0]),
             number,
-            operation: Call::from_fingerprint(stamp).map_or("", |call| call.kind.name()),
+            operation: self.operation(),
             algorithm: self.name,
             failed: error.is_some().into(),
         }

@@ -76,7 +76,7 @@ fn overlap(a: &Cells, b: &Cells) -> bool {
 }
 
 impl Machine {
-    fn cells(&self, span: Span) -> Result<Cells, String> {
+    pub(super) fn cells(&self, span: Span) -> Result<Cells, String> {
         let (buffer, element) = (&self.buffers[span.buffer as usize], self.element);
         if !span.offset.is_multiple_of(element) || !span.len.is_multiple_of(element) {
             return Err(format!("{span:?} cuts an element"));

@@ -12,6 +12,8 @@
 mod case;
 mod machine;
 #[cfg(test)]
+mod reshard;
+#[cfg(test)]
 mod tests;
 mod values;
 

@@ -23,6 +23,9 @@ const MAX_PROPOSAL_BYTES: usize = size_of::<Motion>() + 4 * weftlink_bootstrap::
 const MOST_RETIRED: usize = 256;
 /// How many contexts may have a report for an agreement that this rank has not begun.
 const MOST_EARLY: usize = 1 << 12;
+/// How many lost ranks one peer's steps may name, in all agreements that have not ended here,
+/// beyond two lists of every peer.
+const MOST_NAMED: usize = 1 << 16;
 
 /// One member's word, or all together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -124,6 +127,14 @@ impl Core {
             return Ok(());
         }
         let proposal = Proposal::read(&bytes).ok_or(MALFORMED)?;
+        if !proposal.lost.is_empty() {
+            let kept = by_context.values().flat_map(|it| &it.heard).filter_map(|it| it.get(&from));
+            if kept.map(|(_, said)| said.lost.len()).sum::<usize>()
+                > MOST_NAMED + 2 * self.peers.len()
+            {
+                return Err(MALFORMED);
+            }
+        }
         let series = by_context.entry(header.context).or_default();
         if let Some(ahead @ (0 | 1)) = header.tag.checked_sub(series.count) {
             series.heard[ahead as usize].insert(from, (header.stamp, proposal));
@@ -206,7 +217,10 @@ impl Endpoint {
     fn advance_series(&mut self, context: u32, series: &mut Series) {
         let Series { count, running: Some(round), heard: [heard, _], .. } = series else { return };
         let topic = (context, *count);
-        heard.retain(|&peer, _| round.members.ranks.contains_key(peer));
+        let is_member = |&rank: &u32| (rank as usize) < round.members.peers.len();
+        heard.retain(|&peer, (_, said)| {
+            round.members.ranks.contains_key(peer) && said.lost.last().is_none_or(is_member)
+        });
         let announced = heard.values().find(|(step, _)| *step == step::DECIDE);
         let decision = announced.map(|(_, decision)| decision.clone());
         let Some(decision) = decision.or_else(|| self.advance_round(topic, round, heard)) else {

@@ -1,5 +1,7 @@
 //! `weftlink plan`.
 
+mod reshard;
+
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -19,15 +21,19 @@ const MAX_BYTES: usize = 1 << 50;
 const MAX_DESCRIPTION_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub(crate) struct Plan {
+    #[command(subcommand)]
+    tensors: Option<Tensors>,
+
     /// Such as allreduce, broadcast or alltoall
-    #[arg(value_name = "COLLECTIVE", value_parser = parse_kind)]
-    kind: Kind,
+    #[arg(value_name = "COLLECTIVE", value_parser = parse_kind, required = true)]
+    kind: Option<Kind>,
 
     /// How many ranks take part
     #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
-    #[arg(allow_negative_numbers = true)]
-    ranks: usize,
+    #[arg(allow_negative_numbers = true, required = true)]
+    ranks: Option<usize>,
 
     /// The size of a rank's longer buffer, such as 4096, 64k or 1MiB. A barrier needs none
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_negative_numbers = true)]
@@ -50,10 +56,16 @@ pub(crate) struct Plan {
     json: bool,
 }
 
+#[derive(clap::Subcommand)]
+enum Tensors {
+    /// Predict the time of converting a tensor from one layout to another
+    Reshard(reshard::Reshard),
+}
+
 fn parse_kind(text: &str) -> Result<Kind, String> {
     Kind::named(text).ok_or_else(|| {
         let names: Vec<_> = Kind::ALL.iter().map(|kind| kind.name()).collect();
-        format!("the collectives are {}", names.join(", "))
+        format!("the collectives are {}, and reshard", names.join(", "))
     })
 }
 
@@ -102,7 +114,10 @@ fn read_cluster(path: &Path) -> Result<Cluster> {
 
 impl Plan {
     pub(crate) fn execute(self) -> Result<ExitCode> {
-        let Self { kind, ranks, .. } = self;
+        if let Some(Tensors::Reshard(reshard)) = self.tensors {
+            return reshard.execute();
+        }
+        let (kind, ranks) = self.kind.zip(self.ranks).expect("clap requires both");
         let bytes =
             if kind == Kind::Barrier { 0 } else { self.bytes.ok_or(Error::NoSize(kind))? };
         let cluster = self.cluster.as_deref().map_or(Ok(Cluster::default()), read_cluster)?;
@@ -138,8 +153,7 @@ impl Plan {
 
         let mut output = Output::of_rank(0);
         if self.json {
-            let text = serde_json::to_string_pretty(&document);
-            output.line(text.expect("it has only numbers, strings and lists"));
+            output.json(&document);
         } else {
             print_table(&document, &mut output);
         }
