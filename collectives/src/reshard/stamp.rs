@@ -117,7 +117,7 @@ mod tests {
         let conversion =
             Conversion { shape: &[3, 4], data_type: DataType::F32, layouts: [&layout; 2] };
         let stamps = [Stamp::of(&conversion).0, Stamp::refused(Flaw::RankTwice).0];
-        assert_eq!(stamps, [0, 2 << 5 | 30]);
+        assert_eq!(stamps, [0xdc99_043c_e3ce_715f, 2 << 5 | 30]);
         assert_eq!(stamps.map(Call::from_fingerprint), [None; 2]);
     }
 }

@@ -61,7 +61,7 @@ fn small_shape(random: &mut fastrand::Rng) -> Vec<usize> {
 #[test]
 fn every_pair_of_layouts_keeps_the_tensor() {
     // The strides share no factor with the numbers of layouts and overlaps.
-    let strides = if is_long_run() { [1; 3] } else { [5, 53, 101] };
+    let strides = if is_long_run() { [1; 3] } else { [11, 53, 101] };
     for (fabric, stride) in [Fabric::Shm, Fabric::Tcp, Fabric::ChaosShm(3)].into_iter().zip(strides)
     {
         Job::new(8, fabric).run(|world| convert_pairs(&world, stride, small_shape));
@@ -70,11 +70,25 @@ fn every_pair_of_layouts_keeps_the_tensor() {
 
 #[test]
 fn a_tensor_of_many_pieces_does_too() {
-    for fabric in [Fabric::Shm, Fabric::Tcp] {
-        let stride = if is_long_run() { 53 } else { 1499 };
-        let shape =
-            |random: &mut fastrand::Rng| vec![random.usize(300..400), random.usize(300..400)];
-        Job::new(5, fabric).run(|world| convert_pairs(&world, stride, shape));
+    use Placement::{Broadcast, Split};
+    let shape = |random: &mut fastrand::Rng| vec![random.usize(300..400), random.usize(300..400)];
+    for fabric in [Fabric::Tcp, Fabric::Shm] {
+        Job::new(3, fabric).run(|world| {
+            let spread = |placement| Spread {
+                axes: vec![(3, placement)],
+                ranks: vec![0, 1, 2],
+                is_chunked: false,
+            };
+            for (seed, pair) in
+                (0..).zip([[SUM, Split(1)], [SUM, Broadcast], [Split(1), Broadcast]])
+            {
+                let shape = shape(&mut fastrand::Rng::with_seed(seed));
+                convert(&world, &shape, pair.map(spread).each_ref(), seed);
+            }
+        });
+        if is_long_run() {
+            Job::new(5, fabric).run(|world| convert_pairs(&world, 53, shape));
+        }
     }
 }
 

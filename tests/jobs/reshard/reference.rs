@@ -12,8 +12,8 @@ pub(super) struct Spread {
     pub(super) is_chunked: bool,
 }
 
-/// A block of a tensor, as its elements' coordinates and values.
-type Block = Vec<(Vec<usize>, i64)>;
+/// A block of a tensor, as its elements' positions in the whole, and their values.
+type Block = Vec<(usize, i64)>;
 
 impl Spread {
     pub(super) fn layout(&self) -> Layout {
@@ -32,7 +32,7 @@ impl Spread {
     }
 
     /// Those of a rank's shard, in the order in which it is stored.
-    fn coordinates(&self, shape: &[usize], rank: usize) -> Vec<Vec<usize>> {
+    fn positions(&self, shape: &[usize], rank: usize) -> Vec<usize> {
         let Some(place) = self.place_on_axes(rank) else { return Vec::new() };
         let mut indexes = Vec::from_iter(shape.iter().map(|&len| Vec::from_iter(0..len)));
         for (&(size, placement), at) in self.axes.iter().zip(place) {
@@ -45,11 +45,8 @@ impl Spread {
                 all[(0..at).map(dealt).sum()..][..dealt(at)].to_vec()
             };
         }
-        indexes.iter().fold(vec![Vec::new()], |outer, inner| {
-            let extend = |start: &Vec<usize>| {
-                Vec::from_iter(inner.iter().map(|&it| [start, &[it][..]].concat()))
-            };
-            outer.iter().flat_map(extend).collect()
+        indexes.iter().zip(shape).fold(vec![0], |outer, (inner, len)| {
+            outer.iter().flat_map(|start| inner.iter().map(move |at| start * len + at)).collect()
         })
     }
 
@@ -59,7 +56,7 @@ impl Spread {
         let place = place.filter(|(axis, _)| axis.1 != Placement::Broadcast);
         let mut random =
             fastrand::Rng::with_seed(place.fold(seed, |all, (_, at)| all * 16 + at as u64));
-        self.coordinates(shape, rank).iter().map(|_| random.i64(-1000..1000)).collect()
+        self.positions(shape, rank).iter().map(|_| random.i64(-1000..1000)).collect()
     }
 
     /// The whole tensor, from every rank's shard.
@@ -67,13 +64,13 @@ impl Spread {
         let (mut own, len) = (shard.to_vec(), shape.iter().product::<usize>().max(1));
         own.resize(len, 0);
         let mut all = vec![0; len * world.size()];
-        world.allgather(&own, &mut all).unwrap();
+        world.gather(&own, &mut all, 0).unwrap();
         if world.rank() > 0 {
             return Block::new();
         }
         let block = |&rank: &usize| {
             Block::from_iter(
-                self.coordinates(shape, rank).into_iter().zip(all[rank * len..].iter().copied()),
+                self.positions(shape, rank).into_iter().zip(all[rank * len..].iter().copied()),
             )
         };
         let mut blocks = Vec::from_iter(self.ranks.iter().map(block));
@@ -108,10 +105,10 @@ fn join(mut left: Block, right: Block, placement: Placement) -> Block {
 pub(super) fn convert(world: &Communicator, shape: &[usize], [from, to]: [&Spread; 2], seed: u64) {
     let (rank, layouts) = (world.rank(), [from.layout(), to.layout()]);
     let input = from.shard(shape, rank, seed);
-    let mut output = vec![POISON; to.coordinates(shape, rank).len()];
+    let mut output = vec![POISON; to.positions(shape, rank).len()];
     let case = format!("seed {seed}: {shape:?} from {} to {}", layouts[0], layouts[1]);
     world.reshard(shape, &layouts[0], &layouts[1], (&input, &mut output)).expect(&case);
     let (before, after) = (from.gather(world, shape, &input), to.gather(world, shape, &output));
     assert!(before == after, "{case}");
-    assert!(rank > 0 || before.len() == shape.iter().product(), "{case}");
+    assert!(rank > 0 || before.len() == shape.iter().product::<usize>(), "{case}");
 }
