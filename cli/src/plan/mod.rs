@@ -31,7 +31,7 @@ pub(crate) struct Plan {
     kind: Option<Kind>,
 
     /// How many ranks take part
-    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks_up_to::<MAX_RANKS>)]
     #[arg(allow_negative_numbers = true, required = true)]
     ranks: Option<usize>,
 
@@ -69,9 +69,9 @@ fn parse_kind(text: &str) -> Result<Kind, String> {
     })
 }
 
-fn parse_ranks(text: &str) -> Result<usize, String> {
-    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
-    ranks.ok_or_else(|| format!("the number of ranks must be from 1 to {MAX_RANKS}"))
+fn parse_ranks_up_to<const MOST: usize>(text: &str) -> Result<usize, String> {
+    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MOST).contains(ranks));
+    ranks.ok_or_else(|| format!("the number of ranks must be from 1 to {MOST}"))
 }
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {

@@ -7,15 +7,18 @@ use serde::Serialize;
 use weftlink::reshard::Conversion;
 use weftlink_collectives::{Chooser, Cluster, DataType, Tuning};
 
-use super::{FORMAT_VERSION, parse_ranks, read_cluster};
+use super::{FORMAT_VERSION, parse_ranks_up_to, read_cluster};
 use crate::conversion::ConversionArguments;
 use crate::error::Result;
 use crate::output::{Output, count_of};
 
+/// A round has a message for each rank, so pricing more would take minutes.
+const MAX_RANKS: usize = 1 << 16;
+
 #[derive(clap::Args)]
 pub(super) struct Reshard {
     /// How many ranks the job has
-    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks_up_to::<MAX_RANKS>)]
     #[arg(allow_negative_numbers = true)]
     ranks: usize,
 
