@@ -7,8 +7,8 @@ use weftlink_memory::device::{DeviceSlice, DeviceSliceMut};
 
 use crate::endpoint::Members;
 use crate::{
-    Endpoint, Envelope, Error, Outcome, OwnedBuffer, PeerId, RawBuffer, Request, Result, Scope,
-    Selector, SharedEndpoint, Sink, Source, Tag, Ticket,
+    Envelope, Error, Outcome, OwnedBuffer, PeerId, RawBuffer, Request, Result, Scope, Selector,
+    SharedEndpoint, Sink, Source, Tag, Ticket,
 };
 
 /// A message that was received, or that waits to be.
@@ -93,9 +93,10 @@ impl Channel {
         Ok(Selector { peer, context: self.0.context, tag: tag.0 })
     }
 
+    /// The lock has been released, for this takes it.
     #[inline(always)]
-    fn post(&self, post: impl FnOnce(&mut Endpoint) -> Result<Ticket>) -> Result<Ticket> {
-        self.endpoint().with(post).map_err(|error| self.endpoint().failed(error))
+    fn note_failure(&self, posted: Result<Ticket>) -> Result<Ticket> {
+        posted.map_err(|error| self.endpoint().failed(error))
     }
 
     /// A receive's outcome in terms of ranks.
@@ -123,7 +124,8 @@ impl Channel {
     ) -> Result<Ticket> {
         let (peer, envelope) = (self.peer(to)?, self.envelope(tag));
         // SAFETY: the caller's promise.
-        self.post(|endpoint| unsafe { endpoint.post_send(peer, envelope, data, may_batch) })
+        let posted = unsafe { self.endpoint().lock().post_send(peer, envelope, data, may_batch) };
+        self.note_failure(posted)
     }
 
     /// The same, from memory of any kind.
@@ -144,7 +146,9 @@ impl Channel {
     ) -> Result<Ticket> {
         let (peer, envelope) = (self.peer(to)?, self.envelope(tag));
         // SAFETY: the caller's promise.
-        self.post(|endpoint| unsafe { endpoint.post_send_from(peer, envelope, data, may_batch) })
+        let posted =
+            unsafe { self.endpoint().lock().post_send_from(peer, envelope, data, may_batch) };
+        self.note_failure(posted)
     }
 
     /// Starts a receive into raw memory.
@@ -158,7 +162,8 @@ impl Channel {
     pub unsafe fn post_recv(&self, buffer: *mut [u8], source: Source, tag: Tag) -> Result<Ticket> {
         let (selector, sink) = (self.selector(source, tag)?, Sink { buffer, combine: None });
         // SAFETY: the caller's promise.
-        self.post(|endpoint| unsafe { endpoint.post_receive(selector, sink) })
+        let posted = unsafe { self.endpoint().lock().post_receive(selector, sink) };
+        self.note_failure(posted)
     }
 
     /// The same, into memory of any kind.
@@ -178,7 +183,8 @@ impl Channel {
     ) -> Result<Ticket> {
         let selector = self.selector(source, tag)?;
         // SAFETY: the caller's promise.
-        self.post(|endpoint| unsafe { endpoint.post_receive_into(selector, buffer) })
+        let posted = unsafe { self.endpoint().lock().post_receive_into(selector, buffer) };
+        self.note_failure(posted)
     }
 
     /// Sends, and returns when `data` may be reused.
