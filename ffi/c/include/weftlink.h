@@ -19,6 +19,11 @@
 #define WEFTLINK_NO_COLOUR 18446744073709551615ull
 
 /**
+ * In place of an expert: a choice that goes nowhere, and adds nothing to its token's result.
+ */
+#define WEFTLINK_MASKED -1
+
+/**
  * The length of a weftlink_id.
  */
 #define WEFTLINK_ID_BYTES 128
@@ -39,9 +44,26 @@
 typedef struct weftlink_comm weftlink_comm;
 
 /**
+ * Takes tokens to the ranks of their experts, and brings the results back.
+ *
+ * Every rank starts the same dispatches and combines in the same order. Each is one call, or a send
+ * half and a receive half. One dispatch and one combine may be under way at once. The buffers of a
+ * call must not overlap, and are free when it returns. Any error fails the dispatcher for good, on
+ * every rank. Threads that call it at once take turns.
+ */
+typedef struct weftlink_dispatcher weftlink_dispatcher;
+
+/**
  * A collective that has been planned, and can be started many times.
  */
 typedef struct weftlink_persistent weftlink_persistent;
+
+/**
+ * What one dispatch did: how the rows that it gave this rank are grouped, and the way back. The rows
+ * are ordered by expert, then by the rank that they came from, and then by token. It holds no tokens,
+ * and stays valid through later dispatches.
+ */
+typedef struct weftlink_route weftlink_route;
 
 /**
  * Zeroed bytes on each rank, which every rank reaches, its own included, through the calls below.
@@ -157,6 +179,94 @@ typedef struct weftlink_collective {
  * during calls on its job, and is waited for on the communicator that it, or its window, is of.
  */
 typedef uint64_t weftlink_request;
+
+/**
+ * How the ranks find room for each other's tokens. The results are the same.
+ */
+typedef int weftlink_experts_mode;
+
+/**
+ * The form in which dispatched tokens travel.
+ */
+typedef int weftlink_quantisation;
+
+/**
+ * A layer of experts. Every rank gives the same, except for its timeout. The fields after
+ * `data_type` may be left as zeros.
+ */
+typedef struct weftlink_experts_config {
+  /**
+   * Set this to `sizeof(weftlink_experts_config)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * How many there are, on all ranks together.
+   */
+  size_t experts;
+  /**
+   * The elements of a token.
+   */
+  size_t hidden;
+  /**
+   * The choices of a token.
+   */
+  size_t top_k;
+  /**
+   * WEFTLINK_F32, WEFTLINK_BF16 or WEFTLINK_F16.
+   */
+  weftlink_type data_type;
+  /**
+   * WEFTLINK_LOW_LATENCY needs `max_tokens`.
+   */
+  weftlink_experts_mode mode;
+  /**
+   * The most tokens that one rank dispatches at a time.
+   */
+  size_t max_tokens;
+  /**
+   * What is combined is never quantised.
+   */
+  weftlink_quantisation quantisation;
+  /**
+   * How many consecutive elements share a scale. Zero means 128.
+   */
+  size_t scale_group;
+  /**
+   * How many consecutive experts each rank has. With NULL they are spread evenly, and the first
+   * ranks get one more where they do not divide.
+   */
+  const size_t *experts_per_rank;
+  /**
+   * Bounds each wait, in place of the job's timeout.
+   */
+  double timeout_seconds;
+} weftlink_experts_config;
+
+/**
+ * The sizes of a route.
+ */
+typedef struct weftlink_route_info {
+  /**
+   * Set this to `sizeof(weftlink_route_info)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * How many tokens this rank dispatched, masked ones included.
+   */
+  size_t tokens;
+  /**
+   * How many rows it received.
+   */
+  size_t rows;
+  /**
+   * How many experts it has.
+   */
+  size_t experts;
+  /**
+   * How many rows each of them received. It lasts as long as the route.
+   */
+  const size_t *counts;
+} weftlink_route_info;
 
 /**
  * What the ranks of one job need to meet. Any host can read a copy of its bytes. Whoever has them
@@ -428,6 +538,32 @@ typedef struct weftlink_rail_counters {
  * An all-to-all of `input_counts` into `output_counts`. In place, the two must be the same.
  */
 #define WEFTLINK_ALLTOALL_VARYING 15
+
+/**
+ * A dispatch exchanges counts first, and the buffers grow to what is sent.
+ */
+#define WEFTLINK_THROUGHPUT 0
+
+/**
+ * Tokens are written at once, into room that each rank has set aside for `max_tokens` from every
+ * other.
+ */
+#define WEFTLINK_LOW_LATENCY 1
+
+/**
+ * As they are.
+ */
+#define WEFTLINK_UNQUANTISED 0
+
+/**
+ * As `int8_t`, with a `float` scale for each group.
+ */
+#define WEFTLINK_QUANTISED_INT8 1
+
+/**
+ * As the OCP's E4M3, with a `float` scale for each group.
+ */
+#define WEFTLINK_QUANTISED_FP8 2
 
 /**
  * On the host.
@@ -856,6 +992,136 @@ weftlink_result weftlink_persistent_start(const struct weftlink_persistent *pers
  * Frees it. A request of it runs on. NULL is ignored.
  */
 weftlink_result weftlink_persistent_free(struct weftlink_persistent *persistent);
+
+/**
+ * Makes this rank's dispatcher. It is a collective. If one rank's configuration is refused, or
+ * differs from another's, they all fail.
+ */
+weftlink_result weftlink_dispatcher_create(const struct weftlink_comm *comm,
+                                           const struct weftlink_experts_config *config,
+                                           struct weftlink_dispatcher **dispatcher);
+
+/**
+ * Frees a dispatcher. It is not a collective, but between the halves of a call it fails the other
+ * ranks'. NULL is ignored.
+ */
+weftlink_result weftlink_dispatcher_free(struct weftlink_dispatcher *dispatcher);
+
+/**
+ * Gives the first of this rank's experts, and how many it has.
+ */
+weftlink_result weftlink_dispatcher_experts(const struct weftlink_dispatcher *dispatcher,
+                                            size_t *first,
+                                            size_t *count);
+
+/**
+ * Makes progress without waiting, and gives 1 if no receive half would now have to wait. Between
+ * hosts, rows move only while their ranks are in this or some other Weftlink call.
+ */
+weftlink_result weftlink_dispatcher_is_ready(struct weftlink_dispatcher *dispatcher, int *ready);
+
+/**
+ * Fails the dispatcher on every rank, for one that cannot make its next call. The others' errors
+ * show the `reason`.
+ */
+weftlink_result weftlink_dispatcher_abort(struct weftlink_dispatcher *dispatcher,
+                                          const char *reason);
+
+/**
+ * Sends `count` tokens to their experts, and fills the start of `rows`, which has room for `capacity`,
+ * with a row for each choice of one of this rank's. Quantised tokens are restored.
+ *
+ * Each token has `top_k` choices and weights. A choice is an expert, or WEFTLINK_MASKED. `top_k` rows
+ * for each token in the job are always enough.
+ */
+weftlink_result weftlink_experts_dispatch(struct weftlink_dispatcher *dispatcher,
+                                          const void *tokens,
+                                          const int32_t *choices,
+                                          const float *weights,
+                                          size_t count,
+                                          void *rows,
+                                          size_t capacity,
+                                          struct weftlink_route **route);
+
+/**
+ * The send half of a dispatch. In the throughput mode it waits for every rank's counts, and in the
+ * low-latency mode for nothing.
+ */
+weftlink_result weftlink_experts_dispatch_send(struct weftlink_dispatcher *dispatcher,
+                                               const void *tokens,
+                                               const int32_t *choices,
+                                               const float *weights,
+                                               size_t count);
+
+/**
+ * Waits to learn how many rows the dispatch that is under way has for this rank.
+ */
+weftlink_result weftlink_experts_incoming_rows(struct weftlink_dispatcher *dispatcher,
+                                               size_t *rows);
+
+/**
+ * The receive half of a dispatch.
+ */
+weftlink_result weftlink_experts_dispatch_receive(struct weftlink_dispatcher *dispatcher,
+                                                  void *rows,
+                                                  size_t capacity,
+                                                  struct weftlink_route **route);
+
+/**
+ * The same, for experts that compute in 8 bits. Each row has `hidden` values, and a scale for each
+ * `scale_group` of them, or part of one.
+ */
+weftlink_result weftlink_experts_dispatch_receive_quantised(struct weftlink_dispatcher *dispatcher,
+                                                            void *values,
+                                                            float *scales,
+                                                            size_t capacity,
+                                                            struct weftlink_route **route);
+
+/**
+ * Takes the experts' `results`, a row for each of the route's, and fills the start of `output`, which
+ * has room for `capacity`, with each of this rank's tokens' weighted sum. That of a masked token is
+ * zeros. The bits are the same on every run.
+ */
+weftlink_result weftlink_experts_combine(struct weftlink_dispatcher *dispatcher,
+                                         const struct weftlink_route *route,
+                                         const void *results,
+                                         void *output,
+                                         size_t capacity);
+
+/**
+ * The send half of a combine. It waits for nothing.
+ */
+weftlink_result weftlink_experts_combine_send(struct weftlink_dispatcher *dispatcher,
+                                              const struct weftlink_route *route,
+                                              const void *results);
+
+/**
+ * The receive half of a combine.
+ */
+weftlink_result weftlink_experts_combine_receive(struct weftlink_dispatcher *dispatcher,
+                                                 void *output,
+                                                 size_t capacity);
+
+/**
+ * Gives a route's sizes.
+ */
+weftlink_result weftlink_route_describe(const struct weftlink_route *route,
+                                        struct weftlink_route_info *info);
+
+/**
+ * Gives the rank that dispatched a row, its place in that rank's batch, and what a combine
+ * multiplies its result by.
+ */
+weftlink_result weftlink_route_origin(const struct weftlink_route *route,
+                                      size_t row,
+                                      int *rank,
+                                      size_t *token,
+                                      float *weight);
+
+/**
+ * Frees a route, which a combine that is under way no longer needs. NULL is ignored.
+ */
+weftlink_result weftlink_route_free(struct weftlink_route *route);
 
 /**
  * Makes another handle to the same communicator, whose blocking calls and waits end after `seconds`.
