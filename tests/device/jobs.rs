@@ -14,7 +14,7 @@ use crate::runtimes::{Turn, fail_copy};
 const RANKS: usize = 3;
 
 /// Rank 0 gets a CUDA device, and the others ROCm devices.
-fn run(backend: &str, body: impl Fn(&Communicator, Gpu) -> Result<()> + Sync) {
+pub(crate) fn run(backend: &str, body: impl Fn(&Communicator, Gpu) -> Result<()> + Sync) {
     let _turn = Turn::take();
     let root = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let job = Builder::new().size(RANKS).root(root).secret("the secret of these tests");

@@ -15,6 +15,7 @@ mod common;
 mod fabric;
 
 mod direct;
+mod experts;
 mod jobs;
 mod nic;
 mod pair;
