@@ -22,21 +22,20 @@ pub(super) trait Format {
     #[inline(always)]
     fn load(row: Source<'_>, first: usize, count: usize) -> Lanes {
         let row = row.part(first * size_of::<Self::Bits>(), count * size_of::<Self::Bits>());
-        if count == LANES {
-            return Self::widen(row.get(0));
-        }
         let mut bits = [bytemuck::Zeroable::zeroed(); LANES];
-        Target::of(bytemuck::cast_slice_mut(&mut bits[..count])).copy_from(row);
+        // A copy of the whole would be taken for one wide integer, which vectorises badly.
+        for (lane, bits) in bits.iter_mut().enumerate().take(count) {
+            *bits = row.get(lane);
+        }
         Self::widen(bits)
     }
 
     #[inline(always)]
     fn store(lanes: Lanes, row: &mut Target<'_>, first: usize, count: usize) {
         let mut row = row.part(first * size_of::<Self::Bits>(), count * size_of::<Self::Bits>());
-        if count == LANES {
-            return row.set(0, Self::narrow(lanes));
+        for (lane, &bits) in Self::narrow(lanes).iter().enumerate().take(count) {
+            row.set(lane, bits);
         }
-        row.copy_from(Source::of(bytemuck::cast_slice(&Self::narrow(lanes)[..count])));
     }
 }
 

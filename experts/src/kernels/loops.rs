@@ -1,7 +1,11 @@
 //! The loops over a row, written once for every format and CPU. None fuses a multiplication with an
 //! addition, so all CPUs give the same bits.
 
+use std::hint::black_box;
+use std::ptr::slice_from_raw_parts;
+
 use super::Term;
+use super::ahead::{LINE, fetch};
 use super::formats::{Byte, Format, LANES, map};
 use crate::view::{Source, Target};
 
@@ -27,15 +31,23 @@ macro_rules! for_lanes {
 
 #[inline(always)]
 pub(super) fn sum<F: Format>(terms: &[Term<'_>], mut sum: Target<'_>) {
+    assert!(terms.iter().all(|term| term.row.len() == sum.len()));
     for_lanes!(0..sum.len() / size_of::<F::Bits>(), |first, count| {
+        let (offset, bytes) = (first * size_of::<F::Bits>(), count * size_of::<F::Bits>());
         let mut total = [0.0; LANES];
+        fetch::<true>(sum.as_mut_ptr().wrapping_add(offset), bytes);
         for term in terms {
-            let lanes = F::load(term.row, first, count);
+            let start = term.row.as_ptr().wrapping_add(offset);
+            fetch::<false>(start, bytes);
+            // SAFETY: these are bytes of the term, which is as long as the sum.
+            let lanes =
+                F::load(unsafe { Source::from_raw(slice_from_raw_parts(start, bytes)) }, 0, count);
             for lane in 0..LANES {
                 total[lane] += term.weight * lanes[lane];
             }
         }
-        F::store(total, &mut sum, first, count);
+        // Seen together, adding and narrowing are cut into vectors of odd lengths.
+        F::store(black_box(total), &mut sum, first, count);
     });
 }
 
@@ -76,9 +88,22 @@ pub(super) fn restore<F: Format, Q: Byte>(encoded: Source<'_>, mut row: Target<'
     }
 }
 
+/// The copies advance together, so that the row is read once and their misses overlap.
 #[inline(always)]
 pub(super) fn spread(row: Source<'_>, rows: &mut Target<'_>, places: &[usize]) {
+    let (width, lines) = (row.len(), row.len() / LINE);
     for &place in places {
-        rows.row(place, row.len()).copy_from(row);
+        let rest = row.part(lines * LINE, width % LINE);
+        rows.row(place, width).part(lines * LINE, rest.len()).copy_from(rest);
+    }
+    for index in 0..lines {
+        fetch::<false>(row.row(index, LINE).as_ptr(), LINE);
+        let line: [u8; LINE] = row.get(index);
+        for &place in places {
+            let target = rows.as_mut_ptr().wrapping_add(place * width + index * LINE);
+            fetch::<true>(target, LINE);
+            // SAFETY: it is within a row, which the first loop has checked.
+            unsafe { target.cast::<[u8; LINE]>().write_unaligned(line) };
+        }
     }
 }

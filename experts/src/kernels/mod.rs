@@ -1,5 +1,6 @@
 //! The arithmetic on rows, in the widest vectors that the CPU has.
 
+mod ahead;
 mod formats;
 mod loops;
 #[cfg(test)]
