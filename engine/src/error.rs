@@ -232,6 +232,24 @@ impl Error {
         Self::RankOutOfRange { rank, size }
     }
 
+    /// The same, for [`Error::Abandoned`].
+    #[doc(hidden)]
+    pub fn abandoned(peer: PeerName, cause: impl fmt::Display) -> Self {
+        Self::Abandoned { peer, cause: cause.to_string() }
+    }
+
+    /// The same, for [`Error::PeerLost`].
+    #[doc(hidden)]
+    pub fn peer_lost(peer: PeerName, cause: impl fmt::Display) -> Self {
+        Self::PeerLost { peer, cause: cause.to_string() }
+    }
+
+    /// The same, for [`Error::Timeout`].
+    #[doc(hidden)]
+    pub fn timeout(after: Duration, waiting_for: String, absent: &[PeerName]) -> Self {
+        Self::Timeout { after, waiting_for, absent: absent.into() }
+    }
+
     /// An allocation that was to do `action` has failed.
     #[doc(hidden)]
     #[cold]

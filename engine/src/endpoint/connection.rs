@@ -184,6 +184,16 @@ impl Endpoint {
         })
     }
 
+    /// Drops the messages with this tag that wait on a connection. The sender of a long one is not
+    /// told, and has to withdraw it.
+    pub fn discard_waiting(&mut self, connection: Connection, tag: u64) {
+        let Connection { peer, inbound, .. } = connection;
+        let is_meant = |it: &Envelope| (it.context, it.tag) == (inbound, tag);
+        if self.core.peers.contains_key(peer) {
+            while self.core.drop_unexpected(peer, |message| is_meant(&message.envelope)) {}
+        }
+    }
+
     /// Closes a connection. Its unfinished operations at both ends fail, and their tickets still
     /// have to be taken. The other end can receive the messages whose sends had succeeded.
     pub fn hang_up(&mut self, connection: Connection) {

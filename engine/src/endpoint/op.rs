@@ -369,7 +369,8 @@ impl Endpoint {
         std::mem::take(&mut self.core.ops.stirred)
     }
 
-    pub(crate) fn stir(&mut self) {
+    /// Has the threads that sleep in a wait run their steps again, once the lock is released.
+    pub fn stir(&mut self) {
         self.core.ops.stirred = true;
     }
 }

@@ -15,6 +15,7 @@ use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use weftlink_bootstrap::random_bytes;
 
 use self::exchange::{Line, Seal, Speaker, is_passing, was_dropped};
@@ -124,6 +125,14 @@ impl Listener {
     /// What a [`Connector`] needs.
     pub fn ticket(&self) -> ListenerTicket {
         self.ticket
+    }
+
+    /// Whether [`accept`](Self::accept) has anything to do. It does not take the endpoint's lock.
+    pub fn has_callers(&self) -> bool {
+        let mut socket = [PollFd::new(&self.socket, PollFlags::IN)];
+        !self.strangers.is_empty()
+            || !self.callers.is_empty()
+            || rustix::event::poll(&mut socket, Some(&Timespec::default())) != Ok(0)
     }
 
     /// Makes progress without waiting, and gives a new connection, if there is one, with the IP
