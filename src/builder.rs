@@ -1,16 +1,17 @@
 //! Starting a job.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weftlink_bootstrap::{Audience, JobId, Place, Reach, Start};
+use weftlink_bootstrap::{Audience, JobId, Place, Reach, Secret, Start};
 use weftlink_collectives::{Communicator, Tuning};
 #[cfg(doc)]
 use weftlink_engine::Error;
 use weftlink_engine::flight::Folder;
-use weftlink_engine::{Domain, Result, SharedEndpoint};
-use weftlink_transport::Backend;
+use weftlink_engine::{Domain, Endpoint, Result, SharedEndpoint};
 use weftlink_transport::settings::{Settings, parse_duration};
+use weftlink_transport::{Backend, Options, interfaces};
 
 use crate::placement::Placement;
 use crate::{StartUpError, agreement};
@@ -179,6 +180,24 @@ impl Builder {
         self.join(Some(rank), |settings, _| {
             Start::from_allgather(&mut allgather, (rank, size), audience, settings)
         })
+    }
+
+    /// Opens an endpoint that belongs to no job. Gives its IP address and its timeout too.
+    pub(crate) fn open_endpoint(self, reach: Reach) -> Result<(Endpoint, IpAddr, Duration)> {
+        let timeout = self.start_up_timeout()?;
+        let Self { settings, backends, .. } = self;
+        crate::log_to_stderr(&settings, None)?;
+        let secret = Secret::of_user(&settings)?;
+        let domain = Domain::new(&backends, settings.text("WEFTLINK_BACKEND")?, secret)?;
+        let mut options = Options::default();
+        match reach {
+            Reach::ThisHost => {
+                options.is_on_one_host = settings.text("WEFTLINK_HOST_ID")?.is_none();
+            }
+            Reach::AnyHost => options.local_ip = interfaces::offered_ips(&settings)?[0],
+        }
+        options.settings = settings;
+        Ok((domain.open(&options)?, options.local_ip, timeout))
     }
 
     fn start_up_timeout(&self) -> Result<Duration> {

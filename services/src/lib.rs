@@ -1,1 +1,6 @@
 //! Weftlink's services between processes that share no job.
+
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
+pub mod kv;
