@@ -16,6 +16,7 @@ mod fabric;
 
 mod direct;
 mod jobs;
+mod kv;
 mod nic;
 mod pair;
 mod registered;

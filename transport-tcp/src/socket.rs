@@ -97,6 +97,13 @@ pub(crate) unsafe fn send(socket: &Socket, head: &[u8], body: Span) -> Result<us
     if sent == Err(Errno::AGAIN) { Ok(0) } else { sent }
 }
 
+/// The same for any number of parts.
+pub(crate) fn send_parts(socket: &Socket, parts: &[io::IoSlice<'_>]) -> Result<usize, Errno> {
+    let send = || rustix::net::sendmsg(socket, parts, &mut Default::default(), SendFlags::NOSIGNAL);
+    let sent = retry_on_intr(send);
+    if sent == Err(Errno::AGAIN) { Ok(0) } else { sent }
+}
+
 /// Receives into `first` and then `rest`. Zero means that the peer has closed.
 ///
 /// # Safety

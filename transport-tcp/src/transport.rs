@@ -115,6 +115,13 @@ unsafe impl Transport for TcpTransport {
         self.links.with(link, |link, events| link.send(header, payload, options, events))
     }
 
+    fn send_several(&mut self, link: LinkId, messages: &[(Header, &[u8])]) -> Option<usize> {
+        if messages.iter().any(|(_, payload)| payload.len() > MAX_PAYLOAD) {
+            return None;
+        }
+        self.links.with(link, |link, events| link.send_several(messages, events)).ok()
+    }
+
     fn poll(&mut self) -> Option<Event<'_>> {
         self.links.poll(&self.regions)
     }

@@ -155,6 +155,15 @@ pub unsafe trait Transport: Send {
         options: SendOptions,
     ) -> Result<Post>;
 
+    /// Sends the first few of these messages, as [`send`](Self::send) does without a token, and
+    /// returns how many. 0 is [`Busy`](Post::Busy). With `None` the caller sends them one by one,
+    /// which also shows any error, so only a transport that gains from having them together need
+    /// do more. An empty list asks whether it does.
+    fn send_several(&mut self, link: LinkId, messages: &[(Header, &[u8])]) -> Option<usize> {
+        let _ = (link, messages);
+        None
+    }
+
     /// Moves data, and returns the next event. No link starves another.
     fn poll(&mut self) -> Option<Event<'_>>;
 

@@ -67,8 +67,7 @@ impl Bench {
             None => self.benchmark.expect("clap requires a name or a subcommand"),
         };
         let range = self.sizes.range()?;
-        self.job
-            .on_every_rank(|this| sweep(&this.communicator()?, benchmark, range, self.json))
+        self.job.on_every_rank(|this| sweep(&this.communicator()?, benchmark, range, self.json))
     }
 }
 

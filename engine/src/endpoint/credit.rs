@@ -26,6 +26,7 @@ pub(super) fn cost(eager: usize) -> u32 {
     1 + eager.saturating_sub(FREE_BYTES).div_ceil(UNIT_BYTES).min(TOTAL_UNITS as usize) as u32
 }
 
+#[derive(Clone)]
 pub(super) struct Credit {
     /// What we may still spend.
     available: u32,

@@ -148,7 +148,7 @@ impl Peer {
         self.rails.as_ref().map_or(self.only_path(), |rails| rails.path_named(name))
     }
 
-    fn only_path(&self) -> Option<Path> {
+    pub(super) fn only_path(&self) -> Option<Path> {
         let path = Path { lane: self.lane, link: self.link, name: 0, bytes_per_ns: 0.0 };
         self.rails.is_none().then_some(path)
     }

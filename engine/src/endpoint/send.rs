@@ -31,7 +31,7 @@ pub struct Envelope {
 
 impl Envelope {
     #[inline(always)]
-    fn header(self, kind: u8) -> Header {
+    pub(super) fn header(self, kind: u8) -> Header {
         Header { context: self.context, ..Header::new(kind, self.tag, self.stamp) }
     }
 

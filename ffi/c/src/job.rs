@@ -87,7 +87,7 @@ pub unsafe extern "C" fn weftlink_init(comm: *mut *mut weftlink_comm) -> weftlin
 
 /// # Safety
 /// `settings` is as its field's comment says.
-unsafe fn builder_with(mut settings: *const *const c_char) -> Result<Builder, Failed> {
+pub(crate) unsafe fn builder_with(mut settings: *const *const c_char) -> Result<Builder, Failed> {
     let mut builder = Builder::new();
     // SAFETY: the caller's promise.
     unsafe {

@@ -31,7 +31,7 @@ fn what_is_wrong_here_is_refused_at_once() {
         assert_fails!(pool.read(0, 0, &mut [0; 65]), Error::Length(_), "64 bytes");
         assert!(pool.layer_ptr(1).is_some() && pool.layer_ptr(2).is_none());
 
-        let pages = |local, remote| Pages::new(&pool, local, "pool", remote);
+        let pages = |local, remote| Pages::new(pool, local, "pool", remote);
         for (pages, words) in [
             (pages(&[4], &[0]), "page 4 is out of range"),
             (pages(&[0, 1], &[0]), "2 pages here are paired with 1"),
@@ -70,11 +70,11 @@ fn what_is_wrong_there_is_named_at_both_ends() {
                 assert_fails!(notified(agent).result, Error::Argument(_), words);
                 continue;
             }
-            let pool = agent.allocate("odd", &layout).unwrap();
-            let transfer = peer.push(&Pages::new(&pool, &[0], name, &[page]).notify(0)).unwrap();
+            let odd = agent.allocate("odd", &layout).unwrap();
+            let transfer = peer.push(&Pages::new(&odd, &[0], name, &[page]).notify(0)).unwrap();
             assert_fails!(transfer.wait(), Error::Argument(_), "refused the transfer", words);
         }
-        let pages = Pages::new(&pool, &[0], "pool", &[1]);
+        let pages = Pages::new(pool, &[0], "pool", &[1]);
         let beyond = peer.pull(&pages.clone().layers(0..2, 1)).unwrap();
         assert_fails!(beyond.wait(), Error::Argument(_), "layer 2 is out of range");
         peer.pull(&pages).unwrap().wait().unwrap();

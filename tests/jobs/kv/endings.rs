@@ -24,7 +24,7 @@ fn pages_are_safe_at_both_ends_once_a_cancel_is_reported() {
                 let mut random = Rng::with_seed(round);
                 // Adjacent pages make a long message, which the fabric moves by itself.
                 let list = if round % 2 == 0 { scattered(12) } else { Vec::from_iter(0..12) };
-                let pages = Pages::new(&pool, &list, "pool", &list).notify(round);
+                let pages = Pages::new(pool, &list, "pool", &list).notify(round);
                 if rank == 0 {
                     let pages = pages.layer_by_layer();
                     let transfer =
@@ -39,10 +39,10 @@ fn pages_are_safe_at_both_ends_once_a_cancel_is_reported() {
                     assert_fails!(it.result, Error::Abandoned { .. }, "was cancelled");
                 }
                 let seed = 2 * round + rank as u64;
-                fill(&pool, 0..LAYERS, &list, seed);
+                fill(pool, 0..LAYERS, &list, seed);
                 // Whatever was on its way has arrived after this.
-                peer.pull(&Pages::new(&pool, &[31], "pool", &[29])).unwrap().wait().unwrap();
-                assert_filled(&pool, 0..LAYERS, &list, seed);
+                peer.pull(&Pages::new(pool, &[31], "pool", &[29])).unwrap().wait().unwrap();
+                assert_filled(pool, 0..LAYERS, &list, seed);
                 side_channel::meet(&format!("round {round}"), rank, 2);
             }
             side_channel::wait_until(|| peer.counters().unwrap().unmatched_messages == 0);
@@ -58,16 +58,16 @@ fn a_revoked_tag_ends_its_transfers_and_refuses_later_ones() {
             if rank == 1 {
                 side_channel::wait_for("under way");
                 pool.revoke(7).unwrap();
-                fill(&pool, 0..LAYERS, &list, 2);
+                fill(pool, 0..LAYERS, &list, 2);
                 for _ in 0..2 {
                     assert_fails!(notified(agent).result, Error::Cancelled(_), "revoked tag 7");
                 }
                 notified(agent).result.unwrap();
-                return assert_filled(&pool, 0..LAYERS, &list, 2);
+                return assert_filled(pool, 0..LAYERS, &list, 2);
             }
-            let pages = Pages::new(&pool, &list, "pool", &list).notify(7);
+            let pages = Pages::new(pool, &list, "pool", &list).notify(7);
             let running = peer.push(&pages.clone().layer_by_layer()).unwrap();
-            let spared = Pages::new(&pool, &other, "pool", &other).notify(8).layer_by_layer();
+            let spared = Pages::new(pool, &other, "pool", &other).notify(8).layer_by_layer();
             let spared = peer.push(&spared).unwrap();
             running.release_layers(LAYERS - 1).unwrap();
             running.wait_for_layers(1).unwrap();
@@ -102,7 +102,7 @@ fn dropping_a_transfer_a_pool_or_a_connection_is_named_at_the_other_end() {
             }
             let begin = |name| {
                 let transfer =
-                    peer.pull(&Pages::new(&pool, &list, name, &list).notify(0).layer_by_layer())?;
+                    peer.pull(&Pages::new(pool, &list, name, &list).notify(0).layer_by_layer())?;
                 transfer.release_layers(LAYERS - 1)?;
                 transfer.wait_for_layers(1).map(|()| transfer)
             };
@@ -117,7 +117,7 @@ fn dropping_a_transfer_a_pool_or_a_connection_is_named_at_the_other_end() {
             assert_eq!(disconnected(agent).0, peer);
             assert_fails!(begin("pool"), Error::Abandoned { .. }, "closed the connection");
             let again = agent.connect(&super::ticket_of(1)).unwrap();
-            again.pull(&Pages::new(&pool, &list, "pool", &list)).unwrap().wait().unwrap();
+            again.pull(&Pages::new(pool, &list, "pool", &list)).unwrap().wait().unwrap();
             assert_ne!(again.id(), peer.id());
         });
     }

@@ -20,21 +20,21 @@ fn a_layer_moves_only_once_it_is_released_and_the_last_notifies() {
                 assert!(agent.next_event(Duration::ZERO).unwrap().is_none());
                 side_channel::announce("nothing is notified");
                 notified(agent).result.unwrap();
-                assert_filled(&pool, 0..3, &there, 1);
+                assert_filled(pool, 0..3, &there, 1);
                 return notified(agent).result.unwrap();
             }
-            let pages = Pages::new(&pool, &here, "pool", &there).notify(0).layer_by_layer();
+            let pages = Pages::new(pool, &here, "pool", &there).notify(0).layer_by_layer();
             let push = peer.push(&pages).unwrap();
             for layer in 0..3 {
                 if layer == 2 {
                     side_channel::announce("two layers have gone");
                     side_channel::wait_for("nothing is notified");
                 }
-                fill(&pool, layer..layer + 1, &here, 1);
+                fill(pool, layer..layer + 1, &here, 1);
                 push.release_layers(layer + 1).unwrap();
                 push.wait_for_layers(layer + 1).unwrap();
                 assert_eq!(push.layers_done(), layer + 1);
-                fill(&pool, layer..layer + 1, &here, 2);
+                fill(pool, layer..layer + 1, &here, 2);
             }
             push.wait().unwrap();
 
@@ -42,8 +42,8 @@ fn a_layer_moves_only_once_it_is_released_and_the_last_notifies() {
             for layers in 0..=3 {
                 pull.release_layers(layers).unwrap();
                 pull.wait_for_layers(layers).unwrap();
-                assert_filled(&pool, 0..layers, &here, 1);
-                assert_filled(&pool, layers..3, &here, 2);
+                assert_filled(pool, 0..layers, &here, 1);
+                assert_filled(pool, layers..3, &here, 2);
                 assert!(layers == 3 || !pull.is_done());
             }
             pull.wait().unwrap();
@@ -77,13 +77,13 @@ fn both_ends_push_and_pull_at_once_from_several_threads() {
             |rank, agent, pool, peer| {
                 let third = |index| Vec::from_iter(index * EACH..(index + 1) * EACH);
                 let (own, pushed, pulled) = (third(0), third(1), third(2));
-                fill(&pool, 0..2, &own, rank as u64);
+                fill(pool, 0..2, &own, rank as u64);
                 side_channel::meet("filled", rank, 2);
                 std::thread::scope(|scope| {
                     scope.spawn(|| {
                         let push = |(from, to)| {
                             peer.push(
-                                &Pages::new(&pool, from, "pool", to).notify(1).layer_by_layer(),
+                                &Pages::new(pool, from, "pool", to).notify(1).layer_by_layer(),
                             )
                         };
                         let all = Vec::from_iter(
@@ -95,12 +95,12 @@ fn both_ends_push_and_pull_at_once_from_several_threads() {
                         all.into_iter().for_each(|transfer| block_on(transfer).unwrap());
                     });
                     for (to, from) in pulled.chunks(6).zip(own.chunks(6)) {
-                        peer.pull(&Pages::new(&pool, to, "pool", from)).unwrap().wait().unwrap();
+                        peer.pull(&Pages::new(pool, to, "pool", from)).unwrap().wait().unwrap();
                     }
                 });
                 (0..EACH / 2).for_each(|_| notified(agent).result.unwrap());
-                assert_filled(&pool, 0..2, &pushed, 1 - rank as u64);
-                assert_filled(&pool, 0..2, &pulled, 1 - rank as u64);
+                assert_filled(pool, 0..2, &pushed, 1 - rank as u64);
+                assert_filled(pool, 0..2, &pulled, 1 - rank as u64);
             },
         );
     }
@@ -115,7 +115,7 @@ fn a_list_that_is_longer_than_any_eager_message_arrives() {
                 (0..COUNT).for_each(|page| pool.write(0, page, &page.to_le_bytes()).unwrap());
                 let (up, down) = (Vec::from_iter(0..COUNT), Vec::from_iter((0..COUNT).rev()));
                 // Nobody waits for it.
-                return drop(peer.push(&Pages::new(&pool, &up, "pool", &down).notify(0)).unwrap());
+                return drop(peer.push(&Pages::new(pool, &up, "pool", &down).notify(0)).unwrap());
             }
             notified(agent).result.unwrap();
             for page in 0..COUNT {

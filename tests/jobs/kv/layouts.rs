@@ -186,16 +186,16 @@ fn adjacent_pages_go_as_one_message() {
             let (adjacent, shifted) = (Vec::from_iter(0..20), Vec::from_iter(20..40));
             if rank == 1 {
                 notified(agent).result.unwrap();
-                return super::assert_filled(&pool, 0..2, &shifted, 1);
+                return super::assert_filled(pool, 0..2, &shifted, 1);
             }
             let count_messages = |pages: Pages<'_>| {
                 let before = peer.counters().unwrap().messages_sent;
                 peer.push(&pages).unwrap().wait().unwrap();
                 peer.counters().unwrap().messages_sent - before
             };
-            super::fill(&pool, 0..2, &adjacent, 1);
-            let apart = count_messages(Pages::new(&pool, &adjacent, "pool", &super::scattered(20)));
-            let merged = count_messages(Pages::new(&pool, &adjacent, "pool", &shifted).notify(0));
+            super::fill(pool, 0..2, &adjacent, 1);
+            let apart = count_messages(Pages::new(pool, &adjacent, "pool", &super::scattered(20)));
+            let merged = count_messages(Pages::new(pool, &adjacent, "pool", &shifted).notify(0));
             assert_eq!(apart - merged, 2 * 19);
         });
     }

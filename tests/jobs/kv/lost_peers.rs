@@ -122,13 +122,14 @@ fn a_forked_child_is_refused_and_does_its_parent_no_harm() {
         if rank == 1 {
             return notified(agent).result.unwrap();
         }
-        let transfer = begin(&peer, &pool, &[0], true);
+        let (transfer, spare) =
+            (begin(&peer, pool, &[0], true), agent.allocate("spare", &layout()));
         // SAFETY: the child only makes calls that look for a fork first, and ends without unwinding.
         let child = unsafe { libc::fork() };
         if child == 0 {
             let results =
                 [transfer.wait(), pool.revoke(0), agent.next_event(Duration::MAX).map(drop)];
-            drop((transfer, pool));
+            drop((transfer, spare));
             // SAFETY: it has no precondition.
             unsafe {
                 libc::_exit(results.iter().any(|it| !matches!(it, Err(Error::Forked))).into())

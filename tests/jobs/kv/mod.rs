@@ -29,11 +29,11 @@ fn ticket_of(rank: usize) -> Ticket {
 }
 
 /// Runs `body` in two processes whose agents are connected.
-fn in_a_pair(fabric: Fabric, layout: &Layout, body: impl FnOnce(usize, &Agent, Pool, Peer)) {
+fn in_a_pair(fabric: Fabric, layout: &Layout, body: impl FnOnce(usize, &Agent, &Pool, Peer)) {
     Job::new(2, fabric).run_unstarted(|rank, builder| {
         let (agent, pool) = start(rank, builder, layout);
         let peer = if rank == 0 { agent.connect(&ticket_of(1)).unwrap() } else { accepted(&agent) };
-        body(rank, &agent, pool, peer);
+        body(rank, &agent, &pool, peer);
         side_channel::meet("the end", rank, 2);
     });
 }

@@ -1,10 +1,12 @@
 //! The sending half of a link.
 
+use std::io::IoSlice;
+
 use weftlink_transport::{Event, Header, Post, Result, SendOptions, Token};
 
 use super::{Delivery, Events, Link};
 use crate::socket::{self, Span};
-use crate::wire::{Frame, MAX_FLUSHES, Write};
+use crate::wire::{FRAME_BYTES, Frame, MAX_FLUSHES, Write};
 
 /// Copying this much behind its frame is no slower than a vectored send.
 const MAX_COPIED: usize = 2 << 10;
@@ -12,6 +14,8 @@ const MAX_COPIED: usize = 2 << 10;
 const MAX_HELD_PAYLOAD: usize = 16 << 10;
 /// The most that is held back: just under the kernel's largest segment.
 const MAX_HELD: usize = 60 << 10;
+/// The most messages in one vectored send.
+const MAX_GATHERED: usize = 32;
 
 impl Link {
     /// Whether it waits for the kernel to take bytes.
@@ -58,6 +62,42 @@ impl Link {
             self.outbox.stop_borrowing();
         }
         self.finish(options.token)
+    }
+
+    /// Offers them to the kernel in one call, without a copy. The first that it does not take whole
+    /// is the last to be accepted.
+    pub(crate) fn send_several(
+        &mut self,
+        messages: &[(Header, &[u8])],
+        events: &mut Events,
+    ) -> Result<usize> {
+        if self.is_holding() && !messages.is_empty() {
+            self.transmit(events);
+        }
+        self.check_unbroken()?;
+        if self.is_blocked() || messages.is_empty() {
+            self.answered_busy |= !messages.is_empty();
+            return Ok(0);
+        }
+        let messages = &messages[..messages.len().min(MAX_GATHERED)];
+        let (mut frames, mut parts) =
+            ([[0; FRAME_BYTES]; MAX_GATHERED], [IoSlice::new(&[]); 2 * MAX_GATHERED]);
+        let pairs = parts.as_chunks_mut::<2>().0;
+        for (((header, payload), frame), pair) in messages.iter().zip(&mut frames).zip(pairs) {
+            frame.copy_from_slice(&Frame::Message { header, len: payload.len() }.encode());
+            *pair = [IoSlice::new(frame), IoSlice::new(payload)];
+        }
+        let mut unsent = &mut parts[..2 * messages.len()];
+        self.delivery = Delivery::Unknown;
+        match socket::send_parts(&self.socket, unsent) {
+            Ok(taken) => IoSlice::advance_slices(&mut unsent, taken),
+            Err(errno) => self.stop(&self.failure(Some(errno)), events),
+        }
+        self.check_unbroken()?;
+        let refused = unsent.len().saturating_sub(1) / 2;
+        unsent[..unsent.len() - 2 * refused].iter().for_each(|part| self.outbox.append(part));
+        self.transmit(events);
+        Ok(messages.len() - refused)
     }
 
     /// # Safety

@@ -65,6 +65,11 @@ impl RawBuffer {
         Ok(Self::on(Gpu::holding(bytes.cast())?, bytes))
     }
 
+    /// Its bytes, if they are plain host memory.
+    pub(super) fn on_host(self) -> Option<*const [u8]> {
+        matches!(self.place, Place::Host).then_some(self.bytes.cast_const())
+    }
+
     /// Part of what has been [registered](Endpoint::register).
     #[inline(always)]
     pub fn within(registration: Registration, bytes: *const [u8]) -> Self {

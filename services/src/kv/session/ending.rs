@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use weftlink_engine::{Endpoint, Error, Result};
+use weftlink_engine::{Endpoint, Error, Result, Ticket};
 
 use super::flow::Message;
 use super::{Exchange, Session};
@@ -20,7 +20,7 @@ pub(super) struct Ending {
     error: Error,
     /// The peer has withdrawn a message, and its frame with the reason is still to come.
     awaits_cause: bool,
-    messages: Vec<Message>,
+    messages: Vec<(Ticket, Message)>,
     deadline: Instant,
 }
 
@@ -53,7 +53,7 @@ impl Session {
         let exchange = self.exchanges.get_mut(&key).filter(|it| !it.has_failed)?;
         exchange.has_failed = true;
         let messages = self.flows[exchange.side as usize].remove(key);
-        messages.iter().for_each(|message| endpoint.withdraw(message.ticket));
+        messages.iter().for_each(|(ticket, _)| endpoint.withdraw(*ticket));
         let grace = if matches!(error, Error::Timeout { .. }) { SHORT_GRACE } else { GRACE };
         let deadline = Instant::now() + grace;
         self.endings.push(Ending { key, error, awaits_cause: false, messages, deadline });
@@ -104,11 +104,11 @@ impl Session {
     pub(super) fn settle_endings(&mut self, endpoint: &mut Endpoint, now: Instant) -> bool {
         let can_hear = !self.is_closing();
         let is_over = |ending: &mut Ending| {
-            ending.messages.retain(|message| endpoint.take(message.ticket).is_none());
+            ending.messages.retain(|(ticket, _)| endpoint.take(*ticket).is_none());
             if now < ending.deadline {
                 return ending.messages.is_empty() && !(ending.awaits_cause && can_hear);
             }
-            ending.messages.iter().for_each(|message| endpoint.force_end(message.ticket));
+            ending.messages.iter().for_each(|(ticket, _)| endpoint.force_end(*ticket));
             true
         };
         let over = Vec::from_iter(self.endings.extract_if(.., is_over));

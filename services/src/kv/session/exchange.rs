@@ -24,7 +24,8 @@ pub(in crate::kv) struct Exchange {
     pub(super) layers: usize,
     pub(super) released: usize,
     pub(super) announced: usize,
-    pub(super) posted: usize,
+    /// Those that have been cut into messages.
+    pub(super) cut: usize,
     pub(super) done: usize,
 
     pub(super) direction: Direction,
@@ -35,7 +36,7 @@ pub(in crate::kv) struct Exchange {
     /// Here and at the peer, until they are in the plan.
     pages: [Vec<u32>; 2],
     pub(super) plan: Option<Plan>,
-    /// How many have been posted. Each carries its number.
+    /// How many have been cut. Each carries its number.
     pub(super) messages: u64,
     /// The destination has said that it has every page.
     pub(super) is_confirmed: bool,
@@ -66,7 +67,7 @@ impl Exchange {
             layers,
             released,
             announced: 0,
-            posted: 0,
+            cut: 0,
             done: 0,
             direction,
             side: if is_source { Side::Source } else { Side::Destination },

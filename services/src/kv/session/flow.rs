@@ -26,7 +26,9 @@ pub(super) struct Flow {
     side: Side,
     /// Each exchange, and the count of layers up to which it is to be posted.
     announced: VecDeque<(Key, usize)>,
-    window: VecDeque<Message>,
+    /// The window: first those that the engine has, and then those that it is to get.
+    posted: VecDeque<(Ticket, Message)>,
+    prepared: VecDeque<Message>,
     bytes: usize,
     parcels: usize,
     runs: Vec<Range<usize>>,
@@ -34,11 +36,12 @@ pub(super) struct Flow {
 }
 
 pub(super) struct Message {
-    pub(super) ticket: Ticket,
     key: Key,
     number: u64,
     layer: usize,
     cut: Cut,
+    /// Its place in the layer, unless it has a parcel.
+    run: Range<usize>,
     parcel: Option<Parcel>,
 }
 
@@ -51,8 +54,8 @@ struct Parcel {
 
 impl Flow {
     pub(super) fn new(connection: Connection, side: Side) -> Self {
-        let (announced, window, runs, spare) = Default::default();
-        Self { connection, side, announced, window, bytes: 0, parcels: 0, runs, spare }
+        let (announced, posted, prepared, runs, spare) = Default::default();
+        Self { connection, side, announced, posted, prepared, bytes: 0, parcels: 0, runs, spare }
     }
 
     /// The exchange has a plan, and that many layers.
@@ -61,83 +64,99 @@ impl Flow {
         self.announced.push_back((key, layers));
     }
 
-    /// Takes an exchange out, and gives its messages, which keep their parcels.
-    pub(super) fn remove(&mut self, key: Key) -> Vec<Message> {
+    /// Takes an exchange out, and gives its posted messages, which keep their parcels.
+    pub(super) fn remove(&mut self, key: Key) -> Vec<(Ticket, Message)> {
         self.announced.retain(|(other, _)| *other != key);
-        let (removed, kept): (Vec<_>, Vec<_>) = self.window.drain(..).partition(|it| it.key == key);
-        self.window.extend(kept);
-        removed.iter().for_each(|message| self.count_off(message));
+        self.prepared.retain(|message| message.key != key);
+        let (removed, kept): (Vec<_>, Vec<_>) =
+            self.posted.drain(..).partition(|(_, message)| message.key == key);
+        self.posted.extend(kept);
+        let left = || self.prepared.iter().chain(self.posted.iter().map(|(_, message)| message));
+        self.bytes = left().map(|message| message.cut.len).sum();
+        self.parcels = left().filter(|message| message.parcel.is_some()).count();
         removed
     }
 
-    fn count_off(&mut self, message: &Message) {
-        self.bytes -= message.cut.len;
-        self.parcels -= usize::from(message.parcel.is_some());
-    }
-
-    /// Returns whether it posted any.
+    /// Returns whether it got any further.
     pub(super) fn post(
         &mut self,
         endpoint: &mut Endpoint,
         exchanges: &mut Exchanges,
     ) -> Result<bool, (Key, Error)> {
-        let mut posts = 0;
+        let mut happened = false;
         while let Some(&(key, layers)) = self.announced.front()
-            && posts < POSTS_AT_ONCE
-            && self.window.len() < WINDOW_MESSAGES
+            && self.prepared.len() < POSTS_AT_ONCE
+            && self.prepared.len() + self.posted.len() < WINDOW_MESSAGES
             && self.bytes < WINDOW_BYTES
             && self.parcels < WINDOW_PARCELS
         {
-            match exchanges.get_mut(&key).filter(|exchange| exchange.posted < layers) {
-                Some(exchange) => {
-                    self.post_next(endpoint, key, exchange).map_err(|it| (key, it))?
-                }
+            match exchanges.get_mut(&key).filter(|exchange| exchange.cut < layers) {
+                Some(exchange) => self.prepare(endpoint, key, exchange).map_err(|it| (key, it))?,
                 None => drop(self.announced.pop_front()),
             }
-            posts += 1;
+            happened = true;
         }
-        Ok(posts > 0)
+        while let Some(key) = self.prepared.front().map(|message| message.key) {
+            let (count, ticket) = self.post_first(endpoint, exchanges).map_err(|it| (key, it))?;
+            if count == 0 {
+                break;
+            }
+            self.posted.extend(self.prepared.drain(..count).map(|message| (ticket, message)));
+            happened = true;
+        }
+        Ok(happened)
     }
 
-    fn post_next(&mut self, endpoint: &mut Endpoint, key: Key, it: &mut Exchange) -> Result<()> {
-        let (layer, number) = (it.first_layer + it.posted, it.messages);
+    fn prepare(&mut self, endpoint: &mut Endpoint, key: Key, it: &mut Exchange) -> Result<()> {
+        let (layer, number) = (it.first_layer + it.cut, it.messages);
         let plan = it.plan.as_mut().expect("only an exchange with a plan is queued");
         let cut = plan.next(self.side, &mut self.runs);
-        let mut parcel = None;
-        let buffer = if let [run] = &self.runs[..] {
-            it.store.buffer(layer, run)
-        } else {
+        let (run, mut parcel) = (self.runs.first().cloned().unwrap_or_default(), None);
+        if self.runs.len() > 1 {
             let Parcel { bytes, runs } = parcel.insert(self.spare.pop().unwrap_or_default());
             std::mem::swap(runs, &mut self.runs);
             bytes.resize(cut.len, 0);
             if self.side == Side::Source {
                 it.store.gather(endpoint, (layer, runs), bytes)?;
             }
-            RawBuffer::host(&raw mut bytes[..])
+        }
+        it.messages += 1;
+        it.cut += usize::from(cut.ends_layer);
+        self.bytes += cut.len;
+        self.parcels += usize::from(parcel.is_some());
+        self.prepared.push_back(Message { key, number, layer, cut, run, parcel });
+        Ok(())
+    }
+
+    /// Gives how many of the prepared messages it has posted, and their ticket. There is one or more.
+    fn post_first(
+        &mut self,
+        endpoint: &mut Endpoint,
+        exchanges: &Exchanges,
+    ) -> Result<(usize, Ticket)> {
+        let (connection, key) = (self.connection, self.prepared[0].key);
+        let describe = |message: &mut Message| {
+            let envelope = Envelope { stamp: message.number, ..connection.envelope(message.key.0) };
+            (envelope, message.buffer(&exchanges[&message.key]))
         };
-        let connection = self.connection;
         // SAFETY: the message keeps its parcel, and the exchange its store, until the ticket has been
         // taken or forced to end. Others may use the same pages meanwhile, but the engine only
         // copies them, under the lock that every access to a pool holds.
         let ticket = unsafe {
-            match self.side {
-                Side::Source => {
-                    endpoint.check_can_send(connection)?;
-                    let envelope = Envelope { stamp: number, ..connection.envelope(key.0) };
-                    endpoint.post_send_from(connection.peer(), envelope, buffer, true)
+            if self.side == Side::Destination {
+                let selector = connection.selector(Some(key.at_other_end().0));
+                endpoint.post_receive_into(selector, describe(&mut self.prepared[0]).1)?
+            } else {
+                endpoint.check_can_send(connection)?;
+                let all = self.prepared.iter_mut().map(describe);
+                if let Some(sent) = endpoint.send_several(connection.peer(), all) {
+                    return Ok((sent, Ticket::DONE));
                 }
-                Side::Destination => {
-                    let selector = connection.selector(Some(key.at_other_end().0));
-                    endpoint.post_receive_into(selector, buffer)
-                }
+                let (envelope, buffer) = describe(&mut self.prepared[0]);
+                endpoint.post_send_from(connection.peer(), envelope, buffer, true)?
             }
-        }?;
-        it.messages += 1;
-        it.posted += usize::from(cut.ends_layer);
-        self.bytes += cut.len;
-        self.parcels += usize::from(parcel.is_some());
-        self.window.push_back(Message { ticket, key, number, layer, cut, parcel });
-        Ok(())
+        };
+        Ok((1, ticket))
     }
 
     /// Takes the oldest message if it has ended, and says whose it was and how that went.
@@ -146,9 +165,10 @@ impl Flow {
         endpoint: &mut Endpoint,
         exchanges: &mut Exchanges,
     ) -> Option<(Key, Result<()>)> {
-        let outcome = endpoint.take(self.window.front()?.ticket)?;
-        let message = self.window.pop_front()?;
-        self.count_off(&message);
+        let outcome = endpoint.take(self.posted.front()?.0)?;
+        let (_, message) = self.posted.pop_front()?;
+        self.bytes -= message.cut.len;
+        self.parcels -= usize::from(message.parcel.is_some());
         let exchange = exchanges.get_mut(&message.key)?;
         let result = match self.side {
             // The peer may have left before the engine heard that it had this one.
@@ -160,7 +180,7 @@ impl Flow {
             exchange.finish_layer();
         }
         self.spare.extend(message.parcel);
-        if self.window.is_empty() && self.announced.is_empty() {
+        if self.bytes == 0 && self.announced.is_empty() {
             self.spare.clear();
         }
         Some((message.key, result))
@@ -168,6 +188,15 @@ impl Flow {
 }
 
 impl Message {
+    fn buffer(&mut self, exchange: &Exchange) -> RawBuffer {
+        match &mut self.parcel {
+            Some(Parcel { bytes, .. }) => {
+                RawBuffer::host(std::ptr::slice_from_raw_parts_mut(bytes.as_mut_ptr(), bytes.len()))
+            }
+            None => exchange.store.buffer(self.layer, &self.run),
+        }
+    }
+
     fn unpack(&self, endpoint: &mut Endpoint, exchange: &Exchange, got: Outcome) -> Result<()> {
         if (got.stamp, got.len) != (self.number, self.cut.len) {
             return Err(Error::abandoned(endpoint.name(got.peer), "it has left out some pages"));

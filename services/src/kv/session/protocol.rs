@@ -116,7 +116,7 @@ impl Session {
                 it.announced = layers;
                 self.flows[Side::Destination as usize].queue(key, layers);
             }
-            (Frame::Done, Some(it)) if it.side == Side::Source && it.posted == it.layers => {
+            (Frame::Done, Some(it)) if it.side == Side::Source && it.cut == it.layers => {
                 it.is_confirmed = true;
                 self.finish_if_whole(endpoint, key);
             }
