@@ -17,6 +17,7 @@ mod fabric;
 mod direct;
 mod experts;
 mod jobs;
+mod kv;
 mod nic;
 mod pair;
 mod registered;
