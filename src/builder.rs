@@ -1,6 +1,6 @@
 //! Starting a job.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -184,18 +184,23 @@ impl Builder {
 
     /// Opens an endpoint that belongs to no job. Gives its IP address and its timeout too.
     pub(crate) fn open_endpoint(self, reach: Reach) -> Result<(Endpoint, IpAddr, Duration)> {
+        self.open_endpoint_at(match reach {
+            Reach::ThisHost => Ipv4Addr::LOCALHOST.into(),
+            Reach::AnyHost => Ipv4Addr::UNSPECIFIED.into(),
+        })
+    }
+
+    /// The same at one of this host's addresses. The unspecified one is the first that is offered.
+    pub(crate) fn open_endpoint_at(self, ip: IpAddr) -> Result<(Endpoint, IpAddr, Duration)> {
         let timeout = self.start_up_timeout()?;
         let Self { settings, backends, .. } = self;
         crate::log_to_stderr(&settings, None)?;
         let secret = Secret::of_user(&settings)?;
         let domain = Domain::new(&backends, settings.text("WEFTLINK_BACKEND")?, secret)?;
         let mut options = Options::default();
-        match reach {
-            Reach::ThisHost => {
-                options.is_on_one_host = settings.text("WEFTLINK_HOST_ID")?.is_none();
-            }
-            Reach::AnyHost => options.local_ip = interfaces::offered_ips(&settings)?[0],
-        }
+        options.is_on_one_host = ip.is_loopback() && settings.text("WEFTLINK_HOST_ID")?.is_none();
+        options.local_ip =
+            if ip.is_unspecified() { interfaces::offered_ips(&settings)?[0] } else { ip };
         options.settings = settings;
         Ok((domain.open(&options)?, options.local_ip, timeout))
     }

@@ -161,7 +161,10 @@ impl Seal {
     pub(super) fn read_challenge(&self, body: &[u8]) -> Result<Nonce, String> {
         let challenge = bytemuck::try_pod_read_unaligned::<Challenge>(body).ok();
         let challenge = challenge.filter(|it| self.of_ticket.verify(&[&it.nonce], &it.of_ticket));
-        let challenge = challenge.ok_or("it has been closed, and something else has its port")?;
+        let challenge = challenge.ok_or(
+            "it has been closed, and something else has its port: another program, another kind of \
+             server, or another release of Weftlink",
+        )?;
         if !self.of_both.verify(&[&challenge.nonce], &challenge.of_both) {
             return Err("its WEFTLINK_SECRET is not ours; set the same at both ends".to_owned());
         }

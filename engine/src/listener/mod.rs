@@ -4,6 +4,9 @@
 //! a ticket. So a ticket names a TCP socket, on which the two ends prove that they have its key,
 //! and swap their addresses. The socket is then closed, and the links are made as in a job: on the
 //! fastest backend, and on every rail.
+//!
+//! A service has a socket that its clients know, and no ticket. Its name stands in for the key, so
+//! the shared secret alone keeps strangers out.
 
 mod exchange;
 #[cfg(all(any(test, fuzzing), not(loom)))]
@@ -13,14 +16,16 @@ mod ticket;
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use weftlink_bootstrap::random_bytes;
+use weftlink_bootstrap::{Secret, random_bytes};
 
 use self::exchange::{Line, Seal, Speaker, is_passing, was_dropped};
 pub use self::ticket::ListenerTicket;
-use crate::wire::Nonce;
+use crate::endpoint::Key;
+use crate::wire::{self, Nonce};
 use crate::{Connection, Endpoint, Error, Result, SharedEndpoint};
 
 /// The most sockets that have proved nothing yet. Beyond it, the oldest makes room once it has had
@@ -37,7 +42,7 @@ const MAX_REDIALS: u32 = 16;
 /// leaves those that it has given.
 pub struct Listener {
     endpoint: SharedEndpoint,
-    socket: TcpListener,
+    socket: Arc<TcpListener>,
     ticket: ListenerTicket,
     seal: Seal,
     timeout: Duration,
@@ -82,6 +87,12 @@ fn system(action: impl Display, cause: std::io::Error) -> Error {
     weftlink_transport::Error::system(action, cause).into()
 }
 
+fn key_of_service(endpoint: &SharedEndpoint, service: &str) -> Result<Key> {
+    let no_secret = || Error::Argument(format!("{service} needs a secret; set WEFTLINK_SECRET"));
+    endpoint.lock().shared_secret().ok_or_else(no_secret)?;
+    Ok(Secret::from_key(&[0; _]).sign(&[b"weftlink service", &[wire::VERSION], service.as_bytes()]))
+}
+
 impl Linking {
     fn is_done(&mut self, endpoint: &SharedEndpoint, timeout: Duration) -> Result<bool> {
         let other_end = self.line.other_end;
@@ -113,10 +124,36 @@ impl Listener {
     /// [`Error::System`].
     pub fn new(endpoint: &SharedEndpoint, ip: IpAddr, timeout: Duration) -> Result<Self> {
         let ports = endpoint.lock().ports;
-        let socket = ports.listen(ip.to_canonical())?;
-        let bound =
-            socket.local_addr().map_err(|cause| system(format!("listen at {ip}"), cause))?;
-        let ticket = ListenerTicket { socket: bound, key: random_bytes()? };
+        Self::on(endpoint, ports.listen(ip.to_canonical())?, random_bytes()?, timeout)
+    }
+
+    /// Listens at `socket` for the clients of a `service`, who need only the shared secret. A caller
+    /// ends the endpoint's sleep, so whoever waits on that has to [`accept`](Self::accept) too.
+    ///
+    /// # Errors
+    /// [`Error::System`], or [`Error::Argument`] if the endpoint has no shared secret.
+    pub fn of_service(
+        endpoint: &SharedEndpoint,
+        service: &str,
+        socket: SocketAddr,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let key = key_of_service(endpoint, service)?;
+        let listening = weftlink_transport::listen_at(socket)
+            .map_err(|cause| system(format!("listen at {socket}"), cause))?;
+        let listener = Self::on(endpoint, listening, key, timeout)?;
+        endpoint.lock().doors.push(listener.socket.clone());
+        Ok(listener)
+    }
+
+    fn on(
+        endpoint: &SharedEndpoint,
+        socket: TcpListener,
+        key: Key,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let bound = socket.local_addr().map_err(|cause| system("listen", cause))?;
+        let (socket, ticket) = (Arc::new(socket), ListenerTicket { socket: bound, key });
         let seal = Seal::new(&ticket.key, endpoint.lock().shared_secret());
         let (endpoint, strangers, callers) = (endpoint.clone(), VecDeque::new(), VecDeque::new());
         Ok(Self { endpoint, socket, ticket, seal, timeout, strangers, callers })
@@ -127,9 +164,14 @@ impl Listener {
         self.ticket
     }
 
+    /// Where it listens.
+    pub fn socket(&self) -> SocketAddr {
+        self.ticket.socket
+    }
+
     /// Whether [`accept`](Self::accept) has anything to do. It does not take the endpoint's lock.
     pub fn has_callers(&self) -> bool {
-        let mut socket = [PollFd::new(&self.socket, PollFlags::IN)];
+        let mut socket = [PollFd::new(&*self.socket, PollFlags::IN)];
         !self.strangers.is_empty()
             || !self.callers.is_empty()
             || rustix::event::poll(&mut socket, Some(&Timespec::default())) != Ok(0)
@@ -215,6 +257,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         self.callers.iter().for_each(|caller| caller.abandon(&self.endpoint));
+        self.endpoint.lock().doors.retain(|door| !Arc::ptr_eq(door, &self.socket));
     }
 }
 
@@ -232,6 +275,20 @@ impl Connector {
         let seal = Seal::new(&ticket.key, endpoint.lock().shared_secret());
         let step = Step::Calling { line, card: None, since: Instant::now() };
         Ok(Self { endpoint: endpoint.clone(), seal, timeout, step, redials: 0 })
+    }
+
+    /// Starts to connect to what [`Listener::of_service`] has made.
+    ///
+    /// # Errors
+    /// [`Error::NoConnection`], or [`Error::Argument`] if the endpoint has no shared secret.
+    pub fn to_service(
+        endpoint: &SharedEndpoint,
+        service: &str,
+        socket: SocketAddr,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let key = key_of_service(endpoint, service)?;
+        Self::new(endpoint, &ListenerTicket { socket, key }, timeout)
     }
 
     /// Makes progress without waiting, and gives the connection once it is made, with the
@@ -318,7 +375,7 @@ impl Drop for Connector {
 }
 
 fn refused(listener: SocketAddr, cause: &std::io::Error) -> Error {
-    let remedy = "the listener has been closed, its process has ended, or that address cannot be \
-                  reached from here";
+    let remedy = "the listener has been closed, its process has ended or has not been started, \
+                  or that address cannot be reached from here";
     no_connection(listener, format_args!("{cause}; {remedy}"))
 }
