@@ -78,6 +78,7 @@ mod builder;
 pub mod experts;
 pub mod kv;
 mod logging;
+mod offload;
 mod placement;
 
 pub use backends::{backends, find_backends};

@@ -40,12 +40,24 @@ pub(crate) struct Rank {
 impl JobArguments {
     /// Calls `work` if this process is a rank. If not, starts copies of it that are.
     pub(crate) fn on_every_rank(&self, work: impl FnOnce(&Rank) -> Result<()>) -> Result<ExitCode> {
+        self.run(true, work)
+    }
+
+    /// The same, for ranks that choose their own cores.
+    pub(crate) fn on_every_unbound_rank(
+        &self,
+        work: impl FnOnce(&Rank) -> Result<()>,
+    ) -> Result<ExitCode> {
+        self.run(false, work)
+    }
+
+    fn run(&self, bind: bool, work: impl FnOnce(&Rank) -> Result<()>) -> Result<ExitCode> {
         let mut settings = Settings::from_env();
         if let Some(names) = &self.backend {
             settings.set(BACKEND, names);
         }
         let Some(job) = Place::find(&settings, start_up_timeout(&settings)?)? else {
-            return self.start_copies(&settings);
+            return self.start_copies(&settings, bind);
         };
         let this = Rank { job, settings };
         let outcome = match self.ranks {
@@ -63,13 +75,13 @@ impl JobArguments {
         Ok(ExitCode::FAILURE)
     }
 
-    fn start_copies(&self, settings: &Settings) -> Result<ExitCode> {
+    fn start_copies(&self, settings: &Settings, bind: bool) -> Result<ExitCode> {
         // Refused once here, rather than by every rank.
         named_backends(settings)?;
         Ok(launch(&Launch {
             ranks: self.ranks.unwrap_or(DEFAULT_RANKS),
             backend: self.backend.clone(),
-            bind: true,
+            bind,
             keep_going: false,
             program: std::env::current_exe().map_err(Error::OwnPath)?.into(),
             arguments: std::env::args_os().skip(1).collect(),
@@ -79,8 +91,12 @@ impl JobArguments {
 
 impl Rank {
     pub(crate) fn communicator(&self) -> Result<Communicator> {
-        let names = self.settings.text(BACKEND)?.unwrap_or_default();
-        Ok(weftlink::Builder::new().backend(names).init()?)
+        Ok(weftlink::Builder::new().backend(self.backends()?).init()?)
+    }
+
+    /// The names that were asked for, or nothing.
+    pub(crate) fn backends(&self) -> Result<&str> {
+        Ok(self.settings.text(BACKEND)?.unwrap_or_default())
     }
 }
 

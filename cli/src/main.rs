@@ -10,6 +10,7 @@ mod gpus;
 mod info;
 mod job;
 mod launch;
+mod offload;
 mod output;
 mod plan;
 mod run;
@@ -44,6 +45,9 @@ enum Command {
     Trace(trace::Trace),
     /// Merge the flight records of a job that failed or hangs, and name the culprit
     Flight(flight::Flight),
+    /// Run the collectives of other processes, on a DPU or a spare core
+    #[command(subcommand)]
+    Offload(offload::Offload),
 }
 
 fn main() -> ExitCode {
@@ -62,6 +66,7 @@ fn execute(command: Command) -> error::Result<ExitCode> {
         Command::Check(check) => check.execute(),
         Command::Plan(plan) => plan.execute(),
         Command::Flight(flight) => flight.execute(),
+        Command::Offload(offload) => offload.execute(),
         Command::Info => info::execute(),
         Command::Trace(trace) => trace.execute(),
     }

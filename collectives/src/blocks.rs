@@ -48,6 +48,11 @@ impl Blocks {
         }
     }
 
+    /// They may overlap, for a plan that is given only a slice of each.
+    pub(crate) fn unchecked(ranges: impl Iterator<Item = Range<usize>>) -> Self {
+        Self(ranges.collect())
+    }
+
     /// Each rank's elements.
     pub fn ranges(&self) -> &[Range<usize>] {
         &self.0

@@ -108,6 +108,14 @@ impl Calls {
         self.made - 1
     }
 
+    /// Passes over calls that were made elsewhere, so that the next has this number.
+    pub(crate) fn skip_to(&mut self, number: u64) {
+        for skipped in (self.made..number).rev().take(REMEMBERED) {
+            self.stamps[skipped as usize % REMEMBERED] = u64::MAX;
+        }
+        self.made = number;
+    }
+
     /// Gives its number to a call that does not block.
     pub(crate) fn enter(&mut self, stamp: u64) -> u64 {
         let number = self.count(stamp);
@@ -125,6 +133,11 @@ impl Calls {
         if let Ok(index) = self.unfinished.binary_search(&number) {
             self.unfinished.remove(index);
         }
+    }
+
+    /// Of those that do not block.
+    pub(crate) fn oldest_unfinished(&self) -> Option<u64> {
+        self.unfinished.front().copied()
     }
 
     /// For a call that has been made.

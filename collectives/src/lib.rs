@@ -28,6 +28,8 @@ pub use call::{Call, Kind, Reduction, hash};
 pub use choice::{Candidate, Chooser, Question};
 pub use collective::Collective;
 pub use communicator::{Agreement, Communicator, Persistent, Planned, ScopedCollective, Untyped};
+#[doc(hidden)]
+pub use executor::{Delegate, Delegated, Order};
 pub use hosts::Hosts;
 pub use reduce::{DataType, Element, Locatable, Located, Op, Operation, UserKernel, UserOp};
 pub use simulator::{Cluster, ClusterError, Link};

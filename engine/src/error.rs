@@ -14,6 +14,8 @@ pub enum PeerName {
     Rank(usize),
     /// It belongs to no job. The number is part of its endpoint's random id.
     Unranked(u64),
+    /// The server that this rank has handed a communicator's collectives to.
+    OffloadServer,
 }
 
 impl PeerName {
@@ -37,6 +39,7 @@ impl fmt::Display for PeerName {
         match self {
             Self::Rank(rank) => write!(formatter, "rank {rank}"),
             Self::Unranked(id) => write!(formatter, "peer {id:016x}"),
+            Self::OffloadServer => formatter.write_str("the offload server"),
         }
     }
 }
@@ -137,7 +140,7 @@ pub enum Error {
         cause: String,
     },
 
-    /// A connection by a listener's ticket could not be made.
+    /// A connection to a listener or a server could not be made.
     #[error("no connection could be made with {socket}: {cause}")]
     #[non_exhaustive]
     NoConnection {
@@ -242,6 +245,13 @@ impl Error {
     #[doc(hidden)]
     pub fn peer_lost(peer: PeerName, cause: impl fmt::Display) -> Self {
         Self::PeerLost { peer, cause: cause.to_string() }
+    }
+
+    /// The same, for [`Error::NoConnection`].
+    #[doc(hidden)]
+    #[cold]
+    pub fn no_connection(socket: std::net::SocketAddr, cause: impl fmt::Display) -> Self {
+        Self::NoConnection { socket, cause: cause.to_string() }
     }
 
     /// The same, for [`Error::Timeout`].

@@ -27,8 +27,9 @@ pub use address::Address;
 pub use channel::{Channel, Status};
 pub use domain::{Domain, Offer};
 pub use endpoint::{
-    Claim, Combine, Config, Connection, Counters, Decision, Endpoint, Envelope, GpuDirect, History,
-    Outcome, PastCall, PeerId, RailCounters, RawBuffer, Registration, Selector, Sink, Ticket, Vote,
+    Borrowed, Claim, Combine, Config, Connection, Counters, Decision, Endpoint, Envelope,
+    GpuDirect, History, Lent, Outcome, PastCall, PeerId, RailCounters, RawBuffer, Registration,
+    Selector, Sink, Ticket, Vote,
 };
 pub use environment::Environment;
 pub use error::{Error, PeerName, Result};

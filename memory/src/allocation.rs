@@ -22,8 +22,17 @@ struct Arena {
     owner: Pid,
     file: BorrowedFd<'static>,
     file_len: u64,
-    /// The part of the file behind each live allocation, by address.
-    live: BTreeMap<usize, Range<u64>>,
+    /// By address.
+    live: BTreeMap<usize, Live>,
+}
+
+struct Live {
+    /// Its part of the file.
+    part: Range<u64>,
+    /// The bytes that were asked for. The rest of the last page is nobody's.
+    len: usize,
+    /// False once some of its pages have been made private.
+    is_shared: bool,
 }
 
 impl Arena {
@@ -37,6 +46,12 @@ impl Arena {
         let file = create().map_err(|cause| Error::system("create shared memory", cause))?;
         let file: &'static OwnedFd = Box::leak(Box::new(file));
         Ok(Self { owner: getpid(), file: file.as_fd(), file_len: 0, live: BTreeMap::new() })
+    }
+
+    /// The last allocation that starts at or before an address, unless peers can no longer map it.
+    fn shared_from(&self, address: usize) -> Option<(usize, &Live)> {
+        let (&start, live) = self.live.range(..=address).next_back()?;
+        live.is_shared.then_some((start, live))
     }
 }
 
@@ -99,7 +114,7 @@ impl Allocation {
             )
         };
         let address = NonNull::new(address.map_err(failed)?.cast()).expect("mmap gives no null");
-        arena.live.insert(address.addr().get(), part);
+        arena.live.insert(address.addr().get(), Live { part, len, is_shared: true });
         Ok(Self { address, mapped_len })
     }
 
@@ -116,7 +131,7 @@ impl Drop for Allocation {
             process.journal.lock().push(start..start + self.mapped_len);
         }
         if let Some(arena) = arena().as_mut().filter(|arena| arena.owner == getpid())
-            && let Some(part) = arena.live.remove(&start)
+            && let Some(Live { part, .. }) = arena.live.remove(&start)
         {
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             // If this fails, the pages merely stay until the process ends.
@@ -130,7 +145,7 @@ impl Drop for Allocation {
 /// Says whether a range of host memory lies within one [`Allocation`], and where.
 pub fn kind_of(address: *const u8, len: usize) -> MemoryKind<'static> {
     let find = |arena: &Arena| {
-        let (start, part) = arena.live.range(..=address.addr()).next_back()?;
+        let (start, Live { part, .. }) = arena.shared_from(address.addr())?;
         let offset = part.start.checked_add((address.addr() - start) as u64)?;
         (offset.checked_add(len as u64)? <= part.end).then(|| MemoryKind::Shared {
             file: arena.file,
@@ -141,11 +156,58 @@ pub fn kind_of(address: *const u8, len: usize) -> MemoryKind<'static> {
     arena().as_ref().and_then(find).unwrap_or(MemoryKind::Host)
 }
 
+/// The part of some bytes of an [`Allocation`] that shares no page with any of its other bytes.
+pub fn part_in_own_pages(bytes: *const [u8]) -> Range<usize> {
+    let (page, end) = (rustix::param::page_size(), bytes.addr() + bytes.len());
+    let arena = arena();
+    let live = arena.as_ref().and_then(|arena| arena.shared_from(bytes.addr()));
+    let is_last = live.is_some_and(|(start, live)| start + live.len == end);
+    let (first, end) =
+        (bytes.addr().next_multiple_of(page), if is_last { end } else { end / page * page });
+    if first < end { first - bytes.addr()..end - bytes.addr() } else { 0..0 }
+}
+
+/// Moves some bytes of an [`Allocation`] to private pages at the same address, out of the reach of
+/// a peer that may yet write through its mapping. All of the allocation then counts as heap memory.
+///
+/// # Safety
+/// They are what [`part_in_own_pages`] gave, and nothing else in this process is using them.
+pub unsafe fn make_private(bytes: *mut [u8]) {
+    let mut arena = arena();
+    let Some(Arena { file, live, .. }) = arena.as_mut().filter(|_| !bytes.is_empty()) else {
+        return;
+    };
+    let Some((&start, live)) = live.range_mut(..=bytes.addr()).next_back() else { return };
+    live.is_shared = false;
+    if let Some(process) = Process::existing() {
+        process.journal.lock().push(start..start + (live.part.end - live.part.start) as usize);
+    }
+    let (protection, flags) =
+        (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+    // SAFETY: the caller's promise, so only its own bytes and padding are replaced.
+    let replaced =
+        unsafe { rustix::mm::mmap_anonymous(bytes.cast(), bytes.len(), protection, flags) };
+    if replaced.is_err() {
+        // The bytes may be unmapped now, and their owner is about to use them.
+        std::alloc::handle_alloc_error(
+            std::alloc::Layout::array::<u8>(bytes.len()).expect("they exist"),
+        );
+    }
+    // SAFETY: they have just been mapped.
+    let (mut rest, mut offset) =
+        (unsafe { &mut *bytes }, live.part.start + (bytes.addr() - start) as u64);
+    while let Ok(read @ 1..) =
+        rustix::io::retry_on_intr(|| rustix::io::pread(*file, &mut *rest, offset))
+    {
+        (rest, offset) = (&mut rest[read..], offset + read as u64);
+    }
+}
+
 /// The addresses of the [`Allocation`] that holds all of a range, if this process made one.
 pub(crate) fn allocation_around(range: &Range<usize>) -> Option<Range<usize>> {
     let arena = arena();
     let arena = arena.as_ref().filter(|arena| arena.owner == getpid())?;
-    let (&start, part) = arena.live.range(..=range.start).next_back()?;
+    let (start, Live { part, .. }) = arena.shared_from(range.start)?;
     Some(start..start + (part.end - part.start) as usize).filter(|whole| range.end <= whole.end)
 }
 
@@ -181,6 +243,29 @@ mod tests {
         assert_eq!(byte, [0]);
         let next = Allocation::new(10_000).unwrap();
         assert!(place(&next, 0, 1).unwrap().1 > offset, "a freed part was used again");
+    }
+
+    #[test]
+    fn private_pages_keep_their_bytes_and_miss_later_writes_to_the_file() {
+        let _alone = alone();
+        let page = rustix::param::page_size();
+        let allocation = Allocation::new(3 * page + 5).unwrap();
+        let part = |start: usize, end: usize| {
+            std::ptr::slice_from_raw_parts_mut(allocation.as_ptr().wrapping_add(start), end - start)
+        };
+        assert_eq!(part_in_own_pages(part(1, 3 * page + 4)), page - 1..3 * page - 1);
+        assert_eq!(part_in_own_pages(part(page, 3 * page + 5)), 0..2 * page + 5);
+        assert_eq!(part_in_own_pages(part(1, page + 1)), 0..0);
+
+        let (file, offset) = place(&allocation, 0, 1).unwrap();
+        rustix::io::pwrite(file, &vec![1; 3 * page + 5], offset).unwrap();
+        // SAFETY: they are whole pages and the allocation's end, and nothing uses them.
+        unsafe { make_private(part(page, 3 * page + 5)) };
+        rustix::io::pwrite(file, &vec![2; 3 * page + 5], offset).unwrap();
+        // SAFETY: all of the allocation.
+        let bytes = unsafe { &*part(0, 3 * page + 5) };
+        assert_eq!(bytes, [vec![2; page], vec![1; 2 * page + 5]].concat());
+        assert!(place(&allocation, 0, 1).is_none());
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod data;
 mod kv;
 mod measure;
 mod moe;
+mod overlap;
 mod reshard;
 mod results;
 mod sizes;
@@ -56,6 +57,8 @@ enum Tensors {
     Moe(moe::Moe),
     /// Move scattered pages of a KV cache
     Kv(kv::Kv),
+    /// Compute while an offloaded all-to-all is under way
+    Overlap(overlap::Overlap),
 }
 
 impl Bench {
@@ -64,6 +67,7 @@ impl Bench {
             Some(Tensors::Reshard(reshard)) => return reshard.execute(),
             Some(Tensors::Moe(moe)) => return moe.execute(),
             Some(Tensors::Kv(kv)) => return kv.execute(),
+            Some(Tensors::Overlap(overlap)) => return overlap.execute(),
             None => self.benchmark.expect("clap requires a name or a subcommand"),
         };
         let range = self.sizes.range()?;

@@ -27,7 +27,7 @@ impl Communicator {
     /// `timeout`. Communicators and windows that are made through it have the job's timeout.
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         let channel = self.channel.through(self.channel.endpoint().with_timeout(timeout));
-        Self { channel, group: self.group.clone(), ids: self.ids.clone() }
+        Self { channel, ..self.share() }
     }
 
     /// Fails every message and collective of this communicator, now and later, on every rank. One

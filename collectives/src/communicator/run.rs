@@ -84,7 +84,7 @@ impl Communicator {
         (plan, bound): (Plan, Bound),
         gpus: [Option<Gpu>; 2],
     ) -> Result<()> {
-        if needs_task(collective.call, gpus) {
+        if needs_task(collective.call, gpus) || self.delegate.is_some() {
             // SAFETY: the caller's promise, and `wait` ends all use of the buffers on every exit.
             let ticket = unsafe { self.launch(collective, (plan, bound), gpus) };
             return self.channel.endpoint().wait(ticket).map(drop);
@@ -125,6 +125,10 @@ impl Communicator {
         stamp: u64,
         varying: Option<(&Varying, &Plan)>,
     ) -> Result<()> {
+        if self.delegate.is_some() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_delegated(bound) };
+        }
         let (endpoint, group) = (self.channel.endpoint(), &*self.group);
         // Declared first, so that it outlives every operation on it.
         let mut spare;

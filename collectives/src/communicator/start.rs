@@ -11,7 +11,7 @@ use weftlink_memory::device::{DeviceSliceMut, Gpu};
 use super::Communicator;
 use crate::buffers::{InDevice, InHost, Lent};
 use crate::executor::{Background, Bound, Plan};
-use crate::{Buffers, Collective, OwnedBuffers};
+use crate::{Buffers, Collective, Delegated, OwnedBuffers};
 
 /// A collective of a [`Scope`]. If it is not waited for, the scope does that at its end.
 pub struct ScopedCollective<'scope, 'env, T, Memory = InHost> {
@@ -106,6 +106,7 @@ impl Communicator {
         lent: &Lent<T>,
     ) -> Result<(Plan, Bound)> {
         let bound = self.bind(collective, lent)?;
+        self.check_delegate_reaches(lent.gpus)?;
         Ok((Plan::new(&self.group, &bound)?, bound))
     }
 
@@ -121,6 +122,15 @@ impl Communicator {
         let (varying, user) = (collective.varying.clone(), collective.user.clone());
         // SAFETY: the caller's promise.
         unsafe {
+            if let Some(delegate) = self.delegate.as_deref().filter(|_| user.is_none()) {
+                return Delegated::start(
+                    self.channel.endpoint(),
+                    &self.group,
+                    delegate,
+                    planned,
+                    varying,
+                );
+            }
             Background::start(self.channel.endpoint(), &self.group, planned, varying, (user, gpus))
         }
     }

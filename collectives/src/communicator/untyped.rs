@@ -64,6 +64,7 @@ impl Communicator {
             *gpu = Gpu::holding(bytes.cast())?;
             gpu.map(|gpu| gpu.allocation_of(bytes)).transpose()?;
         }
+        self.check_delegate_reaches(gpus)?;
         let plan = Plan::new(&self.group, &bound)?;
         Ok(Planned { communicator: self.share(), collective, plan, bound, gpus })
     }

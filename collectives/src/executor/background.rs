@@ -156,7 +156,7 @@ impl Background {
 
 /// # Safety
 /// The result is dropped before the group and the blocks are.
-unsafe fn execute(
+pub(super) unsafe fn execute(
     group: &Arc<Group>,
     planned: (&Plan, &Bound),
     varying: &Option<Arc<Varying>>,

@@ -70,6 +70,10 @@ impl History for Group {
         remembered.find(|&number| self.has_ended_with(endpoint, number, rank))
     }
 
+    fn oldest_unfinished(&self, endpoint: &Endpoint) -> Option<u64> {
+        self.ledger(endpoint).calls.oldest_unfinished()
+    }
+
     fn find_mismatch(&self, endpoint: &Endpoint) -> Option<(u64, Error)> {
         let calls = &self.ledger(endpoint).calls;
         endpoint.waiting(self.context).find_map(|stray| {

@@ -1,11 +1,13 @@
 //! Runs a plan on an endpoint, as far as it can go without waiting.
 
 mod background;
+mod delegated;
 mod devices;
 mod history;
 mod mismatch;
 mod poster;
 mod prepared;
+mod remote;
 mod resharding;
 mod rows;
 mod scratch;
@@ -19,8 +21,10 @@ use smallvec::SmallVec;
 use weftlink_engine::{Endpoint, Envelope, Error, PeerId, PeerName, Result, Ticket};
 
 pub(crate) use self::background::Background;
+pub use self::delegated::{Delegate, Delegated, Order};
 use self::poster::Poster;
 pub(crate) use self::prepared::{Bound, Plan};
+pub(crate) use self::remote::Remote;
 pub(crate) use self::resharding::{Accepted, Resharding};
 pub(crate) use self::scratch::Scratch;
 use crate::blocks::Varying;
@@ -185,9 +189,16 @@ impl<'a> Execution<'a> {
     /// Who has not done their part, in words.
     #[cold]
     pub(crate) fn describe_wait(&self, endpoint: &Endpoint) -> (String, Vec<PeerName>) {
+        self.describe_wait_for(endpoint, &self.traffic.awaited_peers())
+    }
+
+    fn describe_wait_for(
+        &self,
+        endpoint: &Endpoint,
+        awaited: &[PeerId],
+    ) -> (String, Vec<PeerName>) {
         let Envelope { context, tag: number, .. } = self.traffic.envelope;
-        let (absent, details) =
-            endpoint.absentees((context, number), &self.traffic.awaited_peers());
+        let (absent, details) = endpoint.absentees((context, number), awaited);
         let (names, colon) = (PeerName::list(&absent), if details.is_empty() { "" } else { ": " });
         let call = self.describe(endpoint);
         (format!("{names} in {call} (collective {number}){colon}{details}"), absent)

@@ -4,6 +4,7 @@ use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
 
 use weftlink_engine::{Error, Result};
 
+use crate::algorithms::Named;
 use crate::group::Group;
 use crate::plan::{Algorithm, Cut, Shape};
 use crate::reduce::{self, Kernel, finish};
@@ -47,6 +48,18 @@ impl Bound {
     }
 }
 
+impl Bound {
+    /// What a collective reads at this rank, and what it writes.
+    pub(crate) fn lent(&self, rank: usize, plan: &Plan) -> [*mut [u8]; 2] {
+        let nothing = slice_from_raw_parts_mut(self.output.cast(), 0);
+        match self.call.kind {
+            Kind::Broadcast if rank == self.call.root => [self.output, nothing],
+            _ if plan.contributions == 0 => [self.input.cast_mut(), nothing],
+            _ => [self.input.cast_mut(), self.output],
+        }
+    }
+}
+
 #[cold]
 fn overlap(call: Call) -> Error {
     Error::Length(format!("the input and the output of {call} overlap, but not as in place"))
@@ -86,6 +99,15 @@ impl Plan {
     /// The plan of a widened call is that of a chunk of it, in `f32`.
     #[inline(never)]
     pub(crate) fn new(group: &Group, bound: &Bound) -> Result<Self> {
+        Self::by(group, bound, None)
+    }
+
+    /// The same, with an algorithm and a segment that another process may have chosen.
+    pub(crate) fn by(
+        group: &Group,
+        bound: &Bound,
+        chosen: Option<(&'static Named, usize)>,
+    ) -> Result<Self> {
         let (Bound { call, mut whole, mut typical, .. }, ranks) = (*bound, group.peers.len());
         if call.root >= ranks {
             return Err(Error::rank_out_of_range(call.root, ranks));
@@ -123,8 +145,11 @@ impl Plan {
         };
         let question =
             Question { kind: call.kind, len: typical, is_ordered, is_mapped: call.mapped };
-        let named = chooser.choose(question);
-        let cut = chooser.cut(named, element);
+        let named = chosen.map_or_else(|| chooser.choose(question), |(named, _)| named);
+        let cut = match chosen {
+            Some((_, segment)) => Cut::new(named.algorithm, &chooser.hosts, element, segment),
+            None => chooser.cut(named, element),
+        };
         let shape =
             Shape { root: call.root, ..Shape::first(&chooser.hosts, group.rank, whole, cut) };
         let contributions = match call.kind {

@@ -117,7 +117,7 @@ impl Endpoint {
     }
 
     /// The secret that all its peers know, if there is one.
-    pub(crate) fn shared_secret(&self) -> Option<Secret> {
+    pub fn shared_secret(&self) -> Option<Secret> {
         self.core.connections.key.is_none().then(|| self.secret.clone())
     }
 
@@ -251,7 +251,6 @@ impl Endpoint {
     fn remove_guest(&mut self, guest: PeerId) {
         self.remove_peer(guest);
         self.core.connections.guests.remove(&guest);
-        self.core.connections.secrets.remove(&guest);
     }
 }
 

@@ -4,7 +4,7 @@ use std::task::Waker;
 
 use slotmap::Key as _;
 
-use super::bulk::{Asking, Exposure, Grant, Reading, Supplying, WholePins};
+use super::bulk::{Asking, Direct, Exposure, Grant, Reading, Supplying, WholePins};
 pub(super) use super::op_table::OpId;
 use super::op_table::OpTable;
 use super::placement::{Placement, Registrations, Stagings};
@@ -113,6 +113,8 @@ pub(super) struct Extra {
     pub(super) grant: Option<Box<Grant>>,
     pub(super) reading: Option<Reading>,
     pub(super) asking: Asking,
+    /// For an access to borrowed memory that the fabric makes by itself.
+    pub(super) direct: Option<Box<Direct>>,
     /// It has been withdrawn, and is held until its peer has stopped using its keys.
     pub(super) awaits_halt: bool,
     pub(super) trace: Option<Box<Traced>>,
@@ -169,9 +171,15 @@ impl Op {
         self.extra.as_ref().is_some_and(|extra| extra.awaits_halt)
     }
 
+    pub(super) fn is_direct_access(&self) -> bool {
+        self.extra.as_ref().is_some_and(|extra| extra.direct.is_some())
+    }
+
     /// Whether its own reads or writes may be using its buffer.
     pub(super) fn is_transferring(&self) -> bool {
-        let has_any = |extra: &Extra| extra.reading.is_some() || !extra.supplying.writes.is_empty();
+        let has_any = |extra: &Extra| {
+            extra.reading.is_some() || !extra.supplying.writes.is_empty() || extra.direct.is_some()
+        };
         self.holds > self.awaits_halt().into() && self.extra.as_deref().is_some_and(has_any)
     }
 
@@ -352,7 +360,7 @@ impl Endpoint {
     }
 
     pub(crate) fn is_awaited(&self) -> bool {
-        self.core.ops.awaited > 0
+        self.core.ops.awaited > 0 || self.core.lendings.served > 0
     }
 
     #[inline(always)]

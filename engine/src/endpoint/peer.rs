@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 
+use weftlink_bootstrap::Secret;
 use weftlink_transport::{ErrorKind, LinkId, Post, SendOptions};
 
 use super::counters::Tally;
@@ -265,6 +266,14 @@ impl Endpoint {
         id
     }
 
+    /// Adds a peer that has another secret, and so cannot dial this endpoint. It has to
+    /// [`accept`](Self::accept) it.
+    pub fn add_foreign_peer(&mut self, address: Address, name: PeerName, secret: Secret) -> PeerId {
+        let id = self.add_peer(address, Some(name));
+        self.core.connections.secrets.insert(id, secret);
+        id
+    }
+
     /// The next peer that has connected, and proved that it knows the secret, without being added.
     pub fn accept(&mut self) -> Option<PeerId> {
         self.core.newcomers.pop_front()
@@ -276,6 +285,7 @@ impl Endpoint {
         self.lose_peer(id, peer.lost("it has been removed"), false);
         while self.core.drop_unexpected(id, |_| true) {}
         self.core.forget_blame(id);
+        self.core.connections.secrets.remove(&id);
         self.core.newcomers.retain(|&newcomer| newcomer != id);
         self.core.active.retain(|&active| active != id);
         if let Some(peer) = self.core.peers.remove(id) {

@@ -135,6 +135,9 @@ impl Pump<'_> {
         while let Some(&op) = self.peer.sends.front() {
             let finished = match self.ops.live(op).map(|op| op.role) {
                 Some(Role::Send) => self.announce(op)?,
+                Some(_) if self.ops.table[op].is_direct_access() && self.access_directly(op)? => {
+                    true
+                }
                 Some(Role::Put) => self.put(op)?,
                 Some(Role::Query(query)) => self.query(op, query)?,
                 _ => true,

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use weftlink_memory::Allocation;
 use weftlink_transport::{Access, Atomic, Capabilities, Key, Memory, RegionId, RemoteId};
 
+use super::bulk::Lending;
 use super::op::{Op, OpId, Role, Stage};
 use super::pump::{Bulk, Busy, Pump};
 use super::rails::Route;
@@ -24,23 +25,37 @@ pub(crate) fn open_flag_offset(len: usize) -> usize {
     len.checked_next_multiple_of(128).unwrap_or(usize::MAX)
 }
 
-/// A window of this endpoint.
+/// A window of this endpoint, or a buffer that it has lent.
 pub(super) struct Exposed {
-    memory: Allocation,
-    len: usize,
+    pub(super) start: *mut u8,
+    pub(super) len: usize,
+    pub(super) backing: Backing,
     /// With their lanes.
-    regions: Vec<(usize, RegionId)>,
+    pub(super) regions: Vec<(usize, RegionId)>,
+}
+
+pub(super) enum Backing {
+    Window { _memory: Allocation },
+    Loan(Lending),
 }
 
 impl Exposed {
     fn range(&self, offset: u64, len: usize) -> Result<*mut u8, Fault> {
         let end = (offset as usize).checked_add(len).filter(|&end| end <= self.len);
-        end.map(|_| self.memory.as_ptr().wrapping_add(offset as usize)).ok_or(OUT_OF_BOUNDS)
+        end.map(|_| self.start.wrapping_add(offset as usize)).ok_or(OUT_OF_BOUNDS)
     }
 
+    /// Whether a peer may put, if `action` is `None`, or make this query.
+    fn allows(&self, from: PeerId, action: Option<u64>) -> Result<(), Fault> {
+        let Backing::Loan(loan) = &self.backing else { return Ok(()) };
+        let allowed = if loan.is_for_writing { None } else { Some(Query::GET) };
+        (loan.borrower == from && action == allowed).then_some(()).ok_or(OUT_OF_BOUNDS)
+    }
+
+    /// Only a window has one.
     fn open_flag(&self) -> &AtomicU64 {
         // SAFETY: the allocation has this aligned word, which is only ever used atomically.
-        unsafe { AtomicU64::from_ptr(self.memory.as_ptr().add(open_flag_offset(self.len)).cast()) }
+        unsafe { AtomicU64::from_ptr(self.start.add(open_flag_offset(self.len)).cast()) }
     }
 }
 
@@ -91,7 +106,8 @@ impl Endpoint {
         let memory = Allocation::new(open_flag_offset(len).saturating_add(8))?;
         let address = NonNull::new(memory.as_ptr()).expect("an allocation is not null");
         let id = u64::from_le_bytes(weftlink_bootstrap::random_bytes()?);
-        let window = Exposed { memory, len, regions: Vec::new() };
+        let backing = Backing::Window { _memory: memory };
+        let window = Exposed { start: address.as_ptr(), len, backing, regions: Vec::new() };
         window.open_flag().store(1, SeqCst);
         self.core.windows.insert(id, window);
         Ok((id, address))
@@ -205,7 +221,7 @@ impl Pump<'_> {
             }
             (_, None) => self.post(reply(verdict::REFUSED, 0), &[], None, false)?,
             (Task::Attach, Some(window)) => {
-                let (address, len) = (window.memory.as_ptr(), open_flag_offset(window.len) + 8);
+                let (address, len) = (window.start, open_flag_offset(window.len) + 8);
                 let memory = Memory { address, len, kind: weftlink_memory::kind_of(address, len) };
                 let path = self.peer.main_path().ok_or(Busy)?;
                 // SAFETY: `close_window` deregisters the region before it frees the memory, and the
@@ -226,7 +242,7 @@ impl Pump<'_> {
                 sent?;
             }
             (Task::Get { offset, len, mut sent }, Some(window)) => {
-                let (start, most) = (window.memory.as_ptr(), self.lane().fragment);
+                let (start, most) = (window.start, self.lane().fragment);
                 let route = if len > most { Route::Any } else { Route::Main };
                 while sent < len {
                     // SAFETY: `on_query` checked the range. Other processes may change the bytes
@@ -248,10 +264,16 @@ impl Pump<'_> {
 }
 
 impl Core {
-    pub(super) fn on_put(&mut self, _: PeerId, header: &Header, data: &[u8]) -> Result<(), Fault> {
+    pub(super) fn on_put(
+        &mut self,
+        from: PeerId,
+        header: &Header,
+        data: &[u8],
+    ) -> Result<(), Fault> {
         // If the window has been dropped, the next flush says so.
         if let Some(window) = self.windows.get(&header.tag) {
-            // SAFETY: the range is checked, and no reference into a window is ever handed out.
+            window.allows(from, None)?;
+            // SAFETY: the range is checked, and no reference into a window or a loan is in use.
             unsafe {
                 weftlink_transport::copy::bytes(
                     data.as_ptr(),
@@ -280,7 +302,9 @@ impl Core {
             let word = atomic.apply(unsafe { AtomicU64::from_ptr(word.ok_or(OUT_OF_BOUNDS)?) });
             Ok(Task::Reply { verdict: verdict::SUCCESS, word })
         };
-        let task = match (self.windows.get(&id), action) {
+        let window = self.windows.get(&id);
+        window.map(|window| window.allows(from, Some(action))).transpose()?;
+        let task = match (window, action) {
             (None, _) => Task::Reply { verdict: verdict::REFUSED, word: 0 },
             (Some(window), Query::GET) => {
                 window.range(offset, first as usize)?;

@@ -77,6 +77,10 @@ impl BiasedLock {
         self.owner.store(UNSHARED, Relaxed);
     }
 
+    pub(super) fn excludes(&self) -> bool {
+        self.owner.load(Relaxed) != UNSHARED
+    }
+
     /// Takes the lock for a thread that comes only while the others are away. The bias is no harder
     /// to earn afterwards.
     pub(super) fn visit(&self) -> Held<'_> {

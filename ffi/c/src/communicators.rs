@@ -3,11 +3,12 @@
 use std::ffi::{c_char, c_int};
 use std::ptr::null_mut;
 
-use weftlink::{Communicator, Error, Tuning};
+use weftlink::{Builder, Communicator, Error, Tuning};
 
 use crate::arguments::{self, communicator, give};
+use crate::job::builder_with;
 use crate::result::{Failed, boundary};
-use crate::{weftlink_comm, weftlink_result};
+use crate::{weftlink_comm, weftlink_options, weftlink_result};
 
 /// The colour of a rank that wants no part in a split.
 pub const WEFTLINK_NO_COLOUR: u64 = 0xFFFF_FFFF_FFFF_FFFF;
@@ -54,6 +55,31 @@ pub unsafe extern "C" fn weftlink_tuned(
                 if algorithms.is_null() { "" } else { arguments::text("algorithms", algorithms)? };
             let tuning = Tuning::default().reproducible(reproducible != 0).algorithms(rules);
             Ok(Some(comm.tuned(&tuning.map_err(Error::from)?)?))
+        })
+    }
+}
+
+/// Makes a duplicate whose built-in collectives are run by `weftlink offload serve`, on a DPU or a
+/// spare core. It is a collective, in which each rank names its own `server`, as "HOST" or
+/// "HOST:PORT". Of the options, which may be NULL, only `settings` count.
+///
+/// Its collectives advance while the program computes, and take only host memory. A timeout or a
+/// cancellation fails all that are unfinished. Communicators that are made from it are not offloaded.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftlink_offload(
+    comm: *const weftlink_comm,
+    server: *const c_char,
+    options: *const weftlink_options,
+    made: *mut *mut weftlink_comm,
+) -> weftlink_result {
+    // SAFETY: the caller's pointers are valid during the call.
+    unsafe {
+        derive(comm, made, |comm| {
+            let mut builder = Builder::new();
+            if !options.is_null() {
+                builder = builder_with(arguments::sized("options", options)?.as_ref().settings)?;
+            }
+            Ok(Some(builder.offload(comm, arguments::text("server", server)?)?))
         })
     }
 }

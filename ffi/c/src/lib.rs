@@ -7,6 +7,8 @@ mod arguments;
 mod collectives;
 mod communicators;
 mod described;
+/// cbindgen:ignore
+mod dpu;
 mod experts;
 mod faults;
 mod job;

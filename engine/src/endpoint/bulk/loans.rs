@@ -185,6 +185,9 @@ impl Endpoint {
         for loan in extra.supplying.writes.drain().filter_map(|write| write.loan) {
             loan.give_back(&mut self.lanes);
         }
+        if let Some(direct) = extra.direct {
+            direct.unpin(&mut self.lanes);
+        }
         for (lane, pin) in extra.pins.0 {
             self.lanes[lane].unpin(pin);
         }

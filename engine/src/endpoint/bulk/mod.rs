@@ -10,7 +10,9 @@
 //! finished, and waits for `DONE`.
 
 mod ask;
+mod borrowing;
 mod halt;
+mod lending;
 mod loans;
 mod mapped;
 mod read;
@@ -19,6 +21,10 @@ mod supply;
 use weftlink_transport::{Key, Token};
 
 pub(super) use self::ask::Asking;
+pub use self::borrowing::Borrowed;
+pub(super) use self::borrowing::Direct;
+pub use self::lending::Lent;
+pub(super) use self::lending::{Lending, Lendings};
 pub(super) use self::loans::{Exposure, WholePins};
 pub(super) use self::read::Reading;
 pub(super) use self::supply::{Push, Supplying};
@@ -98,6 +104,10 @@ impl Core {
                 self.peers[from].urgent.push_back(Urgent::Fetch(id));
                 self.activate(from);
             }
+        } else if let Err(cause) = &result
+            && op.is_direct_access()
+        {
+            self.ops.fail(id, peer.map_or_else(peer::removed, |peer| peer.lost(cause)));
         } else if let Err(cause) = result
             // On rails the message is repeated.
             && peer.is_none_or(|peer| peer.rails.is_none())

@@ -8,6 +8,10 @@ const MAX_CAUSE_BYTES: usize = 992;
 
 pub(in crate::endpoint) fn write(error: &Error) -> Payload {
     let (cause, culprit, text) = match error {
+        // Every rank has a server of its own.
+        Error::PeerLost { peer: PeerName::OffloadServer, .. } => {
+            (Abort::ABANDONED, None, error.to_string())
+        }
         Error::PeerLost { peer, cause } => (Abort::PEER_LOST, Some(*peer), cause.clone()),
         Error::Abandoned { peer, cause } => (Abort::ABANDONED, Some(*peer), cause.clone()),
         Error::Mismatch(calls) => (Abort::MISMATCH, None, calls.clone()),
@@ -26,6 +30,23 @@ pub(in crate::endpoint) fn read(sender: PeerName, payload: &[u8]) -> Option<Erro
         Abort::MISMATCH => Error::Mismatch(cause),
         _ => Error::Abandoned { peer, cause },
     })
+}
+
+impl Error {
+    /// For a layer above that reports errors itself. It is at most [`Self::MAX_BYTES`] long.
+    #[doc(hidden)]
+    pub fn to_bytes(&self) -> Vec<u8> {
+        write(self).to_vec()
+    }
+
+    /// The reverse. An error that names no rank is put down to its `sender`.
+    #[doc(hidden)]
+    pub fn from_bytes(sender: PeerName, bytes: &[u8]) -> Option<Self> {
+        read(sender, bytes)
+    }
+
+    #[doc(hidden)]
+    pub const MAX_BYTES: usize = size_of::<Abort>() + MAX_CAUSE_BYTES;
 }
 
 pub(super) fn cut(text: &str, bytes: usize) -> &str {

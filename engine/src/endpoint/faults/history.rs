@@ -28,6 +28,11 @@ pub trait History: Send + Sync {
     /// The last that has ended here, and could not have without the member of this rank.
     fn last_with(&self, endpoint: &Endpoint, rank: usize) -> Option<u64>;
 
+    /// The oldest that has not ended here.
+    fn oldest_unfinished(&self, _: &Endpoint) -> Option<u64> {
+        None
+    }
+
     /// A collective for which a message waits that shows another call, and its error.
     fn find_mismatch(&self, endpoint: &Endpoint) -> Option<(u64, Error)>;
 }

@@ -150,6 +150,12 @@ impl Endpoint {
         for (&(context, _), &number) in &hindrances {
             oldest.entry(context).and_modify(|it| *it = number.min(*it)).or_insert(number);
         }
+        // An offloaded collective has no operation with any rank.
+        for (&context, (history, _)) in &self.core.faults.histories {
+            if let Some(number) = history.oldest_unfinished(self) {
+                oldest.entry(context).or_insert(number);
+            }
+        }
         for (context, peer) in hindrances.into_keys() {
             self.ask(peer, (context, oldest[&context]), true);
         }

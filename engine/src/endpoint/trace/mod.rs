@@ -33,6 +33,7 @@ fn rank_of(name: PeerName) -> i64 {
     match name {
         PeerName::Rank(rank) => rank as i64,
         PeerName::Unranked(id) => ANY - 1 - (id >> 16) as i64,
+        PeerName::OffloadServer => ANY,
     }
 }
 
