@@ -25,6 +25,7 @@ mod kv;
 mod lost_peers;
 mod messages;
 mod mismatches;
+mod offload;
 mod registration;
 mod requests;
 mod reshard;

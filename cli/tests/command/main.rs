@@ -9,6 +9,7 @@ mod info;
 mod job;
 mod kv;
 mod launcher;
+mod offload;
 mod plan;
 mod printed;
 mod reshard;

@@ -214,7 +214,7 @@ impl Remote {
     }
 
     fn begin_exchange(&mut self, chunk: usize) -> Result<()> {
-        let (call, Chunks { piece, .. }) = (self.bound.call, self.chunks);
+        let (call, piece) = (self.bound.call, self.chunks.piece);
         let (skipped, is_private) = (chunk * piece, call.kind.has_private_counts());
         let whole = (self.bound.whole - skipped).min(piece);
         let (input, output) = (self.slot(0, chunk).cast_const(), self.slot(1, chunk));

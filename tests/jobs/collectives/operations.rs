@@ -94,8 +94,8 @@ fn min_and_max_with_location() {
     });
 }
 
-#[test]
-fn sixteen_bit_floats_accumulate_in_f32() {
+/// `long` is a count that takes several chunks.
+pub(super) fn check_widened(world: &Communicator, long: usize) {
     macro_rules! check {
         ($float:ty, $world:expr, $op:expr, $counts:expr) => {{
             let mut sweep = Sweep { world: $world, random: Rng::with_seed(16) };
@@ -125,9 +125,14 @@ fn sixteen_bit_floats_accumulate_in_f32() {
             }
         }};
     }
+    check!(f16, world, Op::Sum, [0, 1, 1000]);
+    check!(bf16, world, Op::Average, [7, long]);
+}
+
+#[test]
+fn sixteen_bit_floats_accumulate_in_f32() {
     on_several_jobs(|world| {
-        check!(f16, world, Op::Sum, [0, 1, 1000]);
-        check!(bf16, world, Op::Average, [7, if world.size() <= 3 { 600_001 } else { 90_001 }]);
+        check_widened(world, if world.size() <= 3 { 600_001 } else { 90_001 });
 
         let mut large = [f16::MAX];
         world.run(&Collective::allreduce(Op::Average).accumulate_in_f32(), &mut large).unwrap();

@@ -159,7 +159,7 @@ fn take_slot() -> UnixDatagram {
 }
 
 /// The socket keeps the port from others. It does not listen, so rank 0 can.
-fn reserve_port(ip: IpAddr) -> (Socket, SocketAddr) {
+pub(crate) fn reserve_port(ip: IpAddr) -> (Socket, SocketAddr) {
     let any_port = SocketAddr::new(ip, 0);
     let bound = Socket::new(Domain::for_address(any_port), Type::STREAM, None)
         .and_then(|socket| socket.bind(&any_port.into()).map(|()| socket));
