@@ -27,8 +27,8 @@ fn run_job(socket: &str, len: usize) {
     let id = builder.make_id(Reach::ThisHost).unwrap();
     let rank = |rank: usize| {
         let world = builder.clone().init_from_id(&id, rank, 2).unwrap();
-        let mut sums = SharedBuffer::<usize>::zeroed(len).unwrap();
-        sums.fill(rank + 1);
+        let mut sums = SharedBuffer::<u64>::zeroed(len).unwrap();
+        sums.fill(rank as u64 + 1);
         builder
             .clone()
             .offload(&world, socket)
@@ -85,7 +85,9 @@ fn many_jobs_and_killed_clients_leave_the_server_as_it_was() {
     }
     println!("descriptors, mappings and KiB: {footprints:?}");
     let [before, after] = [footprints[0], footprints[1]];
-    assert!(after[..2] == before[..2] && after[2] < before[2] + 8192, "{footprints:?}");
+    // The door keeps a descriptor for each of the threads that have slept on it at once.
+    let is_flat = (0..3).all(|which| after[which] <= before[which] + [4, 0, 8192][which]);
+    assert!(is_flat, "{footprints:?}");
     server.signal(Signal::SIGTERM);
     let outcome = server.finish();
     assert_eq!((outcome.code, &*outcome.stderr), (Some(0), ""));

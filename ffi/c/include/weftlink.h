@@ -29,6 +29,16 @@
 #define WEFTLINK_ID_BYTES 128
 
 /**
+ * The length of a weftlink_kv_ticket.
+ */
+#define WEFTLINK_KV_TICKET_BYTES 64
+
+/**
+ * The room for a pool's name, with its final zero.
+ */
+#define WEFTLINK_KV_NAME_BYTES 128
+
+/**
  * As the source of a receive, any rank.
  */
 #define WEFTLINK_ANY_SOURCE -1
@@ -52,6 +62,23 @@ typedef struct weftlink_comm weftlink_comm;
  * every rank. Threads that call it at once take turns.
  */
 typedef struct weftlink_dispatcher weftlink_dispatcher;
+
+/**
+ * One process's end of any number of KV-cache transfers, which belongs to no job. A thread of its own
+ * accepts peers and moves pages.
+ */
+typedef struct weftlink_kv_agent weftlink_kv_agent;
+
+/**
+ * Pages that every peer of an agent can push to and pull from, by the pool's name.
+ */
+typedef struct weftlink_kv_pool weftlink_kv_pool;
+
+/**
+ * A push or a pull. Its pages here are safe to reuse once it is done, whether it has succeeded, failed
+ * or been cancelled.
+ */
+typedef struct weftlink_kv_transfer weftlink_kv_transfer;
 
 /**
  * A collective that has been planned, and can be started many times.
@@ -86,6 +113,74 @@ typedef int weftlink_type;
  * How a reduction combines elements.
  */
 typedef int weftlink_op;
+
+/**
+ * What the ranks of one job need to meet. Any host can read a copy of its bytes. Whoever has them
+ * can join that job, so pass them as you would a password.
+ */
+typedef struct weftlink_id {
+  /**
+   * Opaque, and with a version.
+   */
+  uint8_t bytes[WEFTLINK_ID_BYTES];
+} weftlink_id;
+
+/**
+ * Puts the `bytes` at every rank's `mine` into `all`, in order of rank, and returns 0. Any other
+ * result fails the start.
+ */
+typedef int (*weftlink_allgather_callback)(const void *mine, void *all, size_t bytes, void *context);
+
+/**
+ * How to start. Zeros are the defaults.
+ */
+typedef struct weftlink_options {
+  /**
+   * Set this to `sizeof(weftlink_options)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * NULL, or texts such as "WEFTLINK_BACKEND=tcp" and then a NULL. For this job, they take the
+   * place of those variables.
+   */
+  const char *const *settings;
+  /**
+   * If it is not 0, the program promises that no two threads ever use the job's handles at once,
+   * as with MPI_THREAD_SERIALIZED. Its calls then take no lock.
+   */
+  int single_threaded;
+  /**
+   * NULL, or an id from weftlink_make_id(). The job is then the id's, and not the launcher's.
+   */
+  const struct weftlink_id *id;
+  /**
+   * NULL, or the program's own allgather, in place of an id. weftlink_init_with() calls it twice
+   * on every rank, on the caller's thread. No timeout applies to it.
+   */
+  weftlink_allgather_callback allgather;
+  /**
+   * What `allgather` is given.
+   */
+  void *context;
+  /**
+   * With an id or an allgather: this process's rank, from 0.
+   */
+  int rank;
+  /**
+   * With an id or an allgather: the number of ranks.
+   */
+  int ranks;
+  /**
+   * If it is not 0, strangers may read the id or the allgather's bytes on their way. Every rank
+   * then needs WEFTLINK_SECRET or the user's key file too.
+   */
+  int public_channel;
+  /**
+   * For weftlink_make_id(). If it is not 0, every rank will be on this host, and rank 0 listens on
+   * nothing that another host can reach.
+   */
+  int one_host;
+} weftlink_options;
 
 /**
  * Which collective a call is.
@@ -269,72 +364,170 @@ typedef struct weftlink_route_info {
 } weftlink_route_info;
 
 /**
- * What the ranks of one job need to meet. Any host can read a copy of its bytes. Whoever has them
- * can join that job, so pass them as you would a password.
+ * What other agents connect with, as often as they like. They need the same secret too.
  */
-typedef struct weftlink_id {
+typedef struct weftlink_kv_ticket {
   /**
    * Opaque, and with a version.
    */
-  uint8_t bytes[WEFTLINK_ID_BYTES];
-} weftlink_id;
+  uint8_t bytes[WEFTLINK_KV_TICKET_BYTES];
+} weftlink_kv_ticket;
 
 /**
- * Puts the `bytes` at every rank's `mine` into `all`, in order of rank, and returns 0. Any other
- * result fails the start.
+ * One of an agent's connections. It is not 0, and never names another.
  */
-typedef int (*weftlink_allgather_callback)(const void *mine, void *all, size_t bytes, void *context);
+typedef uint64_t weftlink_kv_peer;
 
 /**
- * How to start. Zeros are the defaults.
+ * What an agent's peer has done. Later releases may add kinds.
  */
-typedef struct weftlink_options {
+typedef int weftlink_kv_event_kind;
+
+/**
+ * Something that an agent's peer has done.
+ */
+typedef struct weftlink_kv_event {
   /**
-   * Set this to `sizeof(weftlink_options)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_kv_event)`, so that later releases can add fields.
    */
   size_t size;
   /**
-   * NULL, or texts such as "WEFTLINK_BACKEND=tcp" and then a NULL. For this job, they take the
-   * place of those variables.
+   * What it has done.
    */
-  const char *const *settings;
+  weftlink_kv_event_kind kind;
   /**
-   * If it is not 0, the program promises that no two threads ever use the job's handles at once,
-   * as with MPI_THREAD_SERIALIZED. Its calls then take no lock.
+   * How its transfer has ended, or why its connection has. Unless this is WEFTLINK_OK,
+   * weftlink_last_error() has the message.
    */
-  int single_threaded;
+  weftlink_result result;
   /**
-   * NULL, or an id from weftlink_make_id(). The job is then the id's, and not the launcher's.
+   * The peer.
    */
-  const struct weftlink_id *id;
+  weftlink_kv_peer peer;
   /**
-   * NULL, or the program's own allgather, in place of an id. weftlink_init_with() calls it twice
-   * on every rank, on the caller's thread. No timeout applies to it.
+   * For a transfer: the tag that the peer gave it.
    */
-  weftlink_allgather_callback allgather;
+  uint64_t tag;
   /**
-   * What `allgather` is given.
+   * For a transfer: the name of the pool here.
    */
-  void *context;
+  char pool[WEFTLINK_KV_NAME_BYTES];
+} weftlink_kv_event;
+
+/**
+ * The order of the tokens and the heads within a page.
+ */
+typedef int weftlink_kv_order;
+
+/**
+ * The shape of a pool. With zeros after `page_bytes`, a page is just that many bytes. Two pools can
+ * swap pages if they agree on the planes, the tokens, the bytes of one head's token, and the model's
+ * heads. The heads that both hold are moved.
+ */
+typedef struct weftlink_kv_layout {
   /**
-   * With an id or an allgather: this process's rank, from 0.
+   * Set this to `sizeof(weftlink_kv_layout)`, so that later releases can add fields.
    */
-  int rank;
+  size_t size;
   /**
-   * With an id or an allgather: the number of ranks.
+   * The number of layers.
    */
-  int ranks;
+  size_t layers;
   /**
-   * If it is not 0, strangers may read the id or the allgather's bytes on their way. Every rank
-   * then needs WEFTLINK_SECRET or the user's key file too.
+   * The number of pages in each.
    */
-  int public_channel;
+  size_t pages;
   /**
-   * For weftlink_make_id(). If it is not 0, every rank will be on this host, and rank 0 listens on
-   * nothing that another host can reach.
+   * The bytes of one page, with all its planes.
    */
-  int one_host;
-} weftlink_options;
+  size_t page_bytes;
+  /**
+   * The bytes from one page to the next, if they are padded or the layers are interleaved.
+   */
+  size_t page_stride;
+  /**
+   * The planes of a page, such as 2 for keys and values.
+   */
+  size_t planes;
+  /**
+   * The tokens of a page.
+   */
+  size_t tokens;
+  /**
+   * The first of the model's heads that a page holds.
+   */
+  size_t first_head;
+  /**
+   * How many it holds.
+   */
+  size_t heads;
+  /**
+   * How many the model has, if that is more.
+   */
+  size_t model_heads;
+  /**
+   * The order of the tokens and the heads.
+   */
+  weftlink_kv_order order;
+  /**
+   * If it is not 0, a layer is `[plane][page]`, and not `[page][plane]`.
+   */
+  int planes_apart;
+} weftlink_kv_layout;
+
+/**
+ * Pages of a pool here, each paired with a page of a peer's pool. Zeros are the defaults.
+ */
+typedef struct weftlink_kv_pages {
+  /**
+   * Set this to `sizeof(weftlink_kv_pages)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * The pool here.
+   */
+  const struct weftlink_kv_pool *pool;
+  /**
+   * The name of the peer's.
+   */
+  const char *remote_pool;
+  /**
+   * The pages here.
+   */
+  const uint32_t *local;
+  /**
+   * The peer's, in the same order.
+   */
+  const uint32_t *remote;
+  /**
+   * The length of both lists.
+   */
+  size_t count;
+  /**
+   * How many layers to move. With 0 it is all, and both pools must have as many.
+   */
+  size_t layers;
+  /**
+   * With `layers`: the first one here.
+   */
+  size_t first_layer;
+  /**
+   * With `layers`: the first one at the peer.
+   */
+  size_t first_remote_layer;
+  /**
+   * With `notify`: what the peer's event says.
+   */
+  uint64_t tag;
+  /**
+   * If it is not 0, the peer gets one event when the transfer has ended there, well or badly.
+   */
+  int notify;
+  /**
+   * If it is not 0, each layer is held back until weftlink_kv_release_layers().
+   */
+  int layer_by_layer;
+} weftlink_kv_pages;
 
 /**
  * Where memory lies.
@@ -362,6 +555,87 @@ typedef struct weftlink_status {
    */
   int source;
 } weftlink_status;
+
+/**
+ * How a tensor lies along one axis of a mesh: the dimension that is split there, from 0, or one of
+ * the following.
+ */
+typedef int weftlink_placement;
+
+/**
+ * A grid of ranks, and how a tensor lies on it. A rank's shard is stored by itself, with the last
+ * dimension varying fastest.
+ */
+typedef struct weftlink_layout {
+  /**
+   * Set this to `sizeof(weftlink_layout)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * How many axes the mesh has.
+   */
+  size_t axis_count;
+  /**
+   * The size of each.
+   */
+  const size_t *axes;
+  /**
+   * One for each.
+   */
+  const weftlink_placement *placements;
+  /**
+   * The product of those sizes.
+   */
+  size_t rank_count;
+  /**
+   * With the last axis varying fastest.
+   */
+  const int *ranks;
+  /**
+   * If it is 0, 5 rows on 4 ranks are 2, 1, 1 and 1, as in OneFlow. Otherwise they are 2, 2, 1
+   * and 0, as by `torch.chunk`.
+   */
+  int chunked;
+} weftlink_layout;
+
+/**
+ * A tensor, where it is, and where it is to be. Only the buffers have to outlast the call that it
+ * is given to.
+ */
+typedef struct weftlink_conversion {
+  /**
+   * Set this to `sizeof(weftlink_conversion)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * How many dimensions the tensor has.
+   */
+  size_t dimensions;
+  /**
+   * The length of each in the whole tensor.
+   */
+  const size_t *shape;
+  /**
+   * The elements' type.
+   */
+  weftlink_type data_type;
+  /**
+   * The source's.
+   */
+  const struct weftlink_layout *from;
+  /**
+   * The destination's.
+   */
+  const struct weftlink_layout *to;
+  /**
+   * This rank's shard of the source. It is ignored if there is none.
+   */
+  const void *input;
+  /**
+   * The same, of the destination. It lies apart from the input.
+   */
+  void *output;
+} weftlink_conversion;
 
 /**
  * What has passed between this process and one rank. A collective counts as its messages.
@@ -566,6 +840,41 @@ typedef struct weftlink_rail_counters {
 #define WEFTLINK_QUANTISED_FP8 2
 
 /**
+ * Nothing, within the time.
+ */
+#define WEFTLINK_KV_NO_EVENT 0
+
+/**
+ * It has connected with the agent's ticket.
+ */
+#define WEFTLINK_KV_CONNECTED 1
+
+/**
+ * Its push has ended, and touches its pages here no more.
+ */
+#define WEFTLINK_KV_PUSHED 2
+
+/**
+ * The same for its pull.
+ */
+#define WEFTLINK_KV_PULLED 3
+
+/**
+ * Its connection has ended, whoever made it, and so have all its transfers.
+ */
+#define WEFTLINK_KV_DISCONNECTED 4
+
+/**
+ * `[head][token][bytes]`, which vLLM calls HND.
+ */
+#define WEFTLINK_KV_HEADS_FIRST 0
+
+/**
+ * `[token][head][bytes]`, which vLLM calls NHD.
+ */
+#define WEFTLINK_KV_TOKENS_FIRST 1
+
+/**
  * On the host.
  */
 #define WEFTLINK_HOST 0
@@ -739,6 +1048,26 @@ typedef struct weftlink_rail_counters {
  * A request with nothing left to wait for.
  */
 #define WEFTLINK_REQUEST_DONE 0
+
+/**
+ * Each rank has the same values.
+ */
+#define WEFTLINK_REPLICATED -1
+
+/**
+ * The tensor is the sum of what the ranks have.
+ */
+#define WEFTLINK_PARTIAL_SUM -2
+
+/**
+ * It is the least.
+ */
+#define WEFTLINK_PARTIAL_MIN -3
+
+/**
+ * It is the greatest.
+ */
+#define WEFTLINK_PARTIAL_MAX -4
 
 /**
  * Success.
@@ -929,6 +1258,19 @@ weftlink_result weftlink_tuned(const struct weftlink_comm *comm,
                                int reproducible,
                                const char *algorithms,
                                struct weftlink_comm **made);
+
+/**
+ * Makes a duplicate whose built-in collectives are run by `weftlink offload serve`, on a DPU or a
+ * spare core. It is a collective, in which each rank names its own `server`, as "HOST" or
+ * "HOST:PORT". Of the options, which may be NULL, only `settings` count.
+ *
+ * Its collectives advance while the program computes, and take only host memory. A timeout or a
+ * cancellation fails all that are unfinished. Communicators that are made from it are not offloaded.
+ */
+weftlink_result weftlink_offload(const struct weftlink_comm *comm,
+                                 const char *server,
+                                 const struct weftlink_options *options,
+                                 struct weftlink_comm **made);
 
 /**
  * Puts the ranks that give the same colour in one communicator, in the order of their keys and
@@ -1219,6 +1561,133 @@ weftlink_result weftlink_backend(const struct weftlink_comm *comm,
                                  size_t size);
 
 /**
+ * Starts an agent. Its peers need its secret: WEFTLINK_SECRET, or else the user's key file. Of the
+ * options, which may be NULL, only `settings` and `one_host` count.
+ */
+weftlink_result weftlink_kv_agent_create(const struct weftlink_options *options,
+                                         struct weftlink_kv_agent **agent);
+
+/**
+ * Disconnects every peer, and frees an agent that no other thread is using. Its pools and its
+ * transfers still have to be freed. NULL is ignored.
+ */
+weftlink_result weftlink_kv_agent_free(struct weftlink_kv_agent *agent);
+
+/**
+ * Gives the agent's ticket.
+ */
+weftlink_result weftlink_kv_agent_ticket(const struct weftlink_kv_agent *agent,
+                                         struct weftlink_kv_ticket *ticket);
+
+/**
+ * Connects to the agent that has this ticket. Either end can then push and pull.
+ */
+weftlink_result weftlink_kv_connect(const struct weftlink_kv_agent *agent,
+                                    const struct weftlink_kv_ticket *ticket,
+                                    weftlink_kv_peer *peer);
+
+/**
+ * Ends a connection, and fails the transfers that either end has started. It returns when none of
+ * them touches any page here.
+ */
+weftlink_result weftlink_kv_disconnect(const struct weftlink_kv_agent *agent,
+                                       weftlink_kv_peer peer);
+
+/**
+ * Writes the name of the backend that carries a peer's pages into `size` bytes.
+ */
+weftlink_result weftlink_kv_backend(const struct weftlink_kv_agent *agent,
+                                    weftlink_kv_peer peer,
+                                    char *name,
+                                    size_t size);
+
+/**
+ * Takes the oldest unread event, and waits up to `milliseconds` for one.
+ */
+weftlink_result weftlink_kv_next_event(const struct weftlink_kv_agent *agent,
+                                       uint64_t milliseconds,
+                                       struct weftlink_kv_event *event);
+
+/**
+ * Makes a pool of the program's memory. `layers` has the start of each layer, on the host or on a GPU.
+ * That memory must stay valid until the pool has been freed.
+ */
+weftlink_result weftlink_kv_pool_register(const struct weftlink_kv_agent *agent,
+                                          const char *name,
+                                          const struct weftlink_kv_layout *layout,
+                                          void *const *layers,
+                                          struct weftlink_kv_pool **pool);
+
+/**
+ * Fails a pool's transfers, and frees it. When it returns, nothing touches the pool's memory. NULL is
+ * ignored.
+ */
+weftlink_result weftlink_kv_pool_free(struct weftlink_kv_pool *pool);
+
+/**
+ * Takes back the pages that peers were to use under this tag. It fails their transfers that have it,
+ * refuses all later ones, and returns when none touches the pool.
+ */
+weftlink_result weftlink_kv_revoke(const struct weftlink_kv_pool *pool,
+                                   uint64_t tag);
+
+/**
+ * Starts to copy pages to a peer. If this call fails, the peer hears nothing. What is wrong at the
+ * peer's end fails the transfer.
+ */
+weftlink_result weftlink_kv_push(const struct weftlink_kv_agent *agent,
+                                 weftlink_kv_peer peer,
+                                 const struct weftlink_kv_pages *pages,
+                                 struct weftlink_kv_transfer **transfer);
+
+/**
+ * The same, from the peer.
+ */
+weftlink_result weftlink_kv_pull(const struct weftlink_kv_agent *agent,
+                                 weftlink_kv_peer peer,
+                                 const struct weftlink_kv_pages *pages,
+                                 struct weftlink_kv_transfer **transfer);
+
+/**
+ * Lets the first `count` layers of a transfer go. The kernels that use their pages must have finished.
+ */
+weftlink_result weftlink_kv_release_layers(const struct weftlink_kv_transfer *transfer,
+                                           size_t count);
+
+/**
+ * Waits until this end is done with the first `count` layers: a pull's have arrived, and a push's may
+ * be overwritten. It gives the transfer's error if that ends before.
+ */
+weftlink_result weftlink_kv_wait_for_layers(const struct weftlink_kv_transfer *transfer,
+                                            size_t count);
+
+/**
+ * Says whether a transfer has ended, so that weftlink_kv_wait() returns at once. `layers`, which may be
+ * NULL, gets the number of layers that this end is done with.
+ */
+weftlink_result weftlink_kv_test(const struct weftlink_kv_transfer *transfer,
+                                 int *done,
+                                 size_t *layers);
+
+/**
+ * Waits until a transfer has ended, and gives its result. Success means that every page is at its
+ * destination. A transfer times out when nothing has moved for WEFTLINK_TIMEOUT.
+ */
+weftlink_result weftlink_kv_wait(const struct weftlink_kv_transfer *transfer);
+
+/**
+ * Starts to give a transfer up, unless it has ended. It is done within about two seconds, also if the
+ * peer has stalled.
+ */
+weftlink_result weftlink_kv_cancel(const struct weftlink_kv_transfer *transfer);
+
+/**
+ * Frees the handle. An unfinished transfer runs on, unless it still has layers to release, and is
+ * then cancelled. NULL is ignored.
+ */
+weftlink_result weftlink_kv_transfer_free(struct weftlink_kv_transfer *transfer);
+
+/**
  * Allocates zeroed memory that the other ranks of this host can map. A large message sent from it
  * is copied once, by its receiver. It takes whole pages and a few system calls, so keep it.
  */
@@ -1339,6 +1808,32 @@ weftlink_result weftlink_test(const struct weftlink_comm *comm,
  * later ones of its communicator, on every rank.
  */
 weftlink_result weftlink_cancel(const struct weftlink_comm *comm, weftlink_request *request);
+
+/**
+ * Converts a tensor from one layout to another. It is a collective, so ranks that are in neither
+ * mesh call it too. If only some ranks' arguments are bad, the others get WEFTLINK_ERROR_MISMATCH.
+ */
+weftlink_result weftlink_reshard(const struct weftlink_comm *comm,
+                                 const struct weftlink_conversion *conversion);
+
+/**
+ * Starts the same.
+ */
+weftlink_result weftlink_start_reshard(const struct weftlink_comm *comm,
+                                       const struct weftlink_conversion *conversion,
+                                       weftlink_request *request);
+
+/**
+ * Gives the elements in a rank's shard of a tensor. Unless they are NULL, `starts` and `lengths` get
+ * its part of each dimension. All are 0 for a rank that is not in the mesh.
+ */
+weftlink_result weftlink_shard(const struct weftlink_layout *layout,
+                               size_t dimensions,
+                               const size_t *shape,
+                               int rank,
+                               size_t *elements,
+                               size_t *starts,
+                               size_t *lengths);
 
 /**
  * The message of this thread's last failed call, or "". It lasts until the next one fails.

@@ -32,11 +32,11 @@ fn sweep(clients: usize, servers: usize, fabric: Fabric) {
         }
         check_widened(world, scaled(300_001, 1001));
 
-        let mut greatest = [world.rank()];
-        let own = UserOp::commutative(|left: &[usize], right| right[0] = left[0].max(right[0]));
-        world.allreduce_in_place(&mut greatest, own).unwrap();
+        let mut greatest = [world.rank() as u64];
+        let own = UserOp::commutative(|left: &[u64], right| right[0] = left[0].max(right[0]));
+        world.allreduce_in_place(&mut greatest, &own).unwrap();
         world.allreduce_in_place(&mut greatest, Op::Sum).unwrap();
-        assert_eq!(greatest, [(clients - 1) * clients]);
+        assert_eq!(greatest, [((clients - 1) * clients) as u64]);
     });
 }
 

@@ -32,7 +32,7 @@ fn an_all_to_all_ends_while_every_client_is_stopped() {
     Cast::new(3, 1, fabric).run(|client| {
         let (rank, block) = (client.world.rank(), scaled(1 << 20, 300_000) + 1);
         let Some(pair) = client.world.split((rank < 2).then_some(0), 0).unwrap() else {
-            let places = [0, 1].map(|rank| side_channel::read(&format!("output {rank}")));
+            let places = [0, 1].map(|rank| side_channel::read(&format!("buffer {rank}")));
             side_channel::stop(SERVER);
             side_channel::announce("the server is stopped");
             for rank in 0..2 {
@@ -53,7 +53,7 @@ fn an_all_to_all_ends_while_every_client_is_stopped() {
         let [mut input, output] = [(); 2].map(|()| SharedBuffer::<u8>::zeroed(2 * block).unwrap());
         input.copy_from_slice(&noise(rank as u64, 2 * block));
         side_channel::write(
-            &format!("output {rank}"),
+            &format!("buffer {rank}"),
             &format!("{} {}", std::process::id(), output.as_ptr().addr()),
         );
         side_channel::wait_for("the server is stopped");
@@ -87,7 +87,8 @@ fn more_than_the_servers_queue_are_tested_awaited_or_waited_for_in_any_order() {
         Cast::new(2, 1, fabric).run(|client| {
             let (offloaded, sum) =
                 (client.offload(&client.world).unwrap(), Collective::allreduce(Op::Sum));
-            let start = |index: usize| (index, offloaded.start(&sum, vec![index; 1 + 100 * index]));
+            let start =
+                |index: usize| (index, offloaded.start(&sum, vec![index as u64; 1 + 100 * index]));
             let mut requests = Vec::from_iter((0..3 * MAX_QUEUE).map(start));
             fastrand::Rng::with_seed(offloaded.rank() as u64).shuffle(&mut requests);
             // They outlive their communicator.
@@ -110,7 +111,7 @@ fn more_than_the_servers_queue_are_tested_awaited_or_waited_for_in_any_order() {
                     }
                 };
                 result.unwrap();
-                assert_eq!(sums, vec![2 * index; 1 + 100 * index]);
+                assert_eq!(sums, vec![2 * index as u64; 1 + 100 * index]);
             }
         });
     }
