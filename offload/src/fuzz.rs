@@ -18,11 +18,11 @@ fn seeds() -> Vec<Vec<u8>> {
     vec![write_hello(1), write_order(&an_order(), [b"source", b"target"])]
 }
 
-fn message(bytes: &[u8]) {
-    let _ = (read_hello(bytes), Roster::from_bytes(bytes));
-    if let Ok((order, terms)) = read_order(bytes) {
-        assert_eq!(read_order(&write_order(&order, terms)).unwrap(), (order, terms));
-    }
+fn message(bytes: &[u8]) -> bool {
+    let is_set_up = read_hello(bytes).is_ok() | Roster::from_bytes(bytes).is_ok();
+    let Ok((order, terms)) = read_order(bytes) else { return is_set_up };
+    assert_eq!(read_order(&write_order(&order, terms)).unwrap(), (order, terms));
+    true
 }
 
 weftlink_transport::sample_in_tests!(DECODERS);

@@ -1,7 +1,8 @@
 //! What a listener and a connector say on their socket.
 //!
 //! A frame is its length, as four bytes, and its body. The listener sends a [`Challenge`], the
-//! connector its card, and the listener its own. A card's body is a [`CardHead`] and an address.
+//! connector its card, and the listener its own, or else an empty frame.
+//! A card's body is a [`CardHead`] and an address.
 
 use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
@@ -19,6 +20,8 @@ const MAX_FRAME_BYTES: usize = 64 << 10;
 
 const LISTENER: &[u8] = b"weftlink listener 1";
 pub(super) const CONNECTOR: &[u8] = b"weftlink connector 1";
+
+pub(super) const WRONG_SECRET: &str = "its WEFTLINK_SECRET is not ours; set the same at both ends";
 
 type Mac = [u8; 32];
 
@@ -144,17 +147,20 @@ pub(super) struct Seal {
     of_ticket: Secret,
     of_both: Secret,
     has_shared_secret: bool,
+    /// Anyone has the key, so the listener signs nothing with the secret before the connector has.
+    pub(super) is_public: bool,
 }
 
 impl Seal {
     pub(super) fn new(key: &Key, shared: Option<Secret>) -> Self {
         let both = shared.as_ref().map_or(*key, |shared| shared.sign(&[LISTENER, key]));
         let (of_ticket, of_both) = (Secret::from_key(key), Secret::from_key(&both));
-        Self { of_ticket, of_both, has_shared_secret: shared.is_some() }
+        Self { of_ticket, of_both, has_shared_secret: shared.is_some(), is_public: false }
     }
 
     pub(super) fn challenge(&self, nonce: Nonce) -> Vec<u8> {
         let [of_ticket, of_both] = [&self.of_ticket, &self.of_both].map(|it| it.sign(&[&nonce]));
+        let of_both = if self.is_public { [0; _] } else { of_both };
         bytemuck::bytes_of(&Challenge { nonce, of_ticket, of_both }).to_vec()
     }
 
@@ -165,8 +171,8 @@ impl Seal {
             "it has been closed, and something else has its port: another program, another kind of \
              server, or another release of Weftlink",
         )?;
-        if !self.of_both.verify(&[&challenge.nonce], &challenge.of_both) {
-            return Err("its WEFTLINK_SECRET is not ours; set the same at both ends".to_owned());
+        if !self.is_public && !self.of_both.verify(&[&challenge.nonce], &challenge.of_both) {
+            return Err(WRONG_SECRET.to_owned());
         }
         Ok(challenge.nonce)
     }

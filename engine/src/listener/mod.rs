@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use weftlink_bootstrap::{Secret, random_bytes};
 
-use self::exchange::{Line, Seal, Speaker, is_passing, was_dropped};
+use self::exchange::{Line, Seal, Speaker, WRONG_SECRET, is_passing, was_dropped};
 pub use self::ticket::ListenerTicket;
 use crate::endpoint::Key;
 use crate::wire::{self, Nonce};
@@ -78,11 +78,6 @@ enum Step {
     Over,
 }
 
-#[cold]
-fn no_connection(socket: SocketAddr, cause: impl Display) -> Error {
-    Error::NoConnection { socket, cause: cause.to_string() }
-}
-
 fn system(action: impl Display, cause: std::io::Error) -> Error {
     weftlink_transport::Error::system(action, cause).into()
 }
@@ -96,12 +91,12 @@ fn key_of_service(endpoint: &SharedEndpoint, service: &str) -> Result<Key> {
 impl Linking {
     fn is_done(&mut self, endpoint: &SharedEndpoint, timeout: Duration) -> Result<bool> {
         let other_end = self.line.other_end;
-        let is_told = self.line.flush().map_err(|cause| no_connection(other_end, cause))?;
+        let is_told = self.line.flush().map_err(|cause| Error::no_connection(other_end, cause))?;
         let is_linked = endpoint.with(|endpoint| {
             endpoint.catch_up();
             endpoint.is_linked(self.connection)
         });
-        if is_linked.map_err(|cause| no_connection(other_end, cause))? && is_told {
+        if is_linked.map_err(|cause| Error::no_connection(other_end, cause))? && is_told {
             return Ok(true);
         }
         if self.since.elapsed() > timeout {
@@ -141,7 +136,8 @@ impl Listener {
         let key = key_of_service(endpoint, service)?;
         let listening = weftlink_transport::listen_at(socket)
             .map_err(|cause| system(format!("listen at {socket}"), cause))?;
-        let listener = Self::on(endpoint, listening, key, timeout)?;
+        let mut listener = Self::on(endpoint, listening, key, timeout)?;
+        listener.seal.is_public = true;
         endpoint.lock().doors.push(listener.socket.clone());
         Ok(listener)
     }
@@ -239,7 +235,12 @@ impl Listener {
             self.strangers.push_back(stranger);
             return Ok(());
         };
-        let (theirs, nonce) = self.seal.read_card(&body, Speaker::Connector, stranger.nonce)?;
+        let card = self.seal.read_card(&body, Speaker::Connector, stranger.nonce);
+        if card.is_err() && self.seal.is_public {
+            stranger.line.queue(&[]);
+            stranger.line.flush()?;
+        }
+        let (theirs, nonce) = card?;
         let nonces = [nonce, random_bytes()?];
         let (ours, connection) = self.endpoint.with(|endpoint| {
             endpoint.catch_up();
@@ -288,7 +289,9 @@ impl Connector {
         timeout: Duration,
     ) -> Result<Self> {
         let key = key_of_service(endpoint, service)?;
-        Self::new(endpoint, &ListenerTicket { socket, key }, timeout)
+        let mut connector = Self::new(endpoint, &ListenerTicket { socket, key }, timeout)?;
+        connector.seal.is_public = true;
+        Ok(connector)
     }
 
     /// Makes progress without waiting, and gives the connection once it is made, with the
@@ -330,7 +333,7 @@ impl Connector {
     fn swap_cards(&mut self) -> Result<Option<Connection>> {
         let Step::Calling { line, card, .. } = &mut self.step else { return Ok(None) };
         let listener = line.other_end;
-        let failed = |cause| no_connection(listener, cause);
+        let failed = |cause| Error::no_connection(listener, cause);
         loop {
             let body = match line.receive() {
                 Ok(Some(body)) => body,
@@ -346,6 +349,9 @@ impl Connector {
                 Err(cause) => return Err(refused(listener, &cause)),
             };
             if let Some((context, nonce)) = *card {
+                if body.is_empty() {
+                    return Err(Error::no_connection(listener, WRONG_SECRET));
+                }
                 let (theirs, _) =
                     self.seal.read_card(&body, Speaker::Listener, nonce).map_err(failed)?;
                 return Ok(Some(self.endpoint.lock().open_connection(context, theirs)));
@@ -377,5 +383,5 @@ impl Drop for Connector {
 fn refused(listener: SocketAddr, cause: &std::io::Error) -> Error {
     let remedy = "the listener has been closed, its process has ended or has not been started, \
                   or that address cannot be reached from here";
-    no_connection(listener, format_args!("{cause}; {remedy}"))
+    Error::no_connection(listener, format_args!("{cause}; {remedy}"))
 }
