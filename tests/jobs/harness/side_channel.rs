@@ -93,7 +93,9 @@ pub(crate) fn kill_this_rank() -> ! {
 }
 
 pub(crate) fn stop_this_rank() {
-    kill_process(getpid(), Signal::STOP).unwrap();
+    // A signal to the process could go to another thread, and this one would run on meanwhile.
+    // SAFETY: it has no precondition.
+    assert_eq!(unsafe { libc::raise(libc::SIGSTOP) }, 0);
 }
 
 /// Names the files in /dev/shm that this rank has mapped. The job fails if one is left at its end.
