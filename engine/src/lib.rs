@@ -36,6 +36,6 @@ pub use listener::{Connector, Listener, ListenerTicket};
 pub use request::{Completion, OwnedBuffer, Request};
 pub use scope::{Scope, ScopedDeviceReceive, ScopedReceive, ScopedRequest};
 pub use selector::{Any, Source, Tag};
-pub use shared::{Guard, Progress, SharedEndpoint, Task};
+pub use shared::{Guard, Progress, SharedEndpoint, Task, interruptible};
 pub use weftlink_memory::device::Vendor;
 pub use window::{Window, WindowBuilder};

@@ -1,5 +1,6 @@
 //! Collectives whose types are known only at run time, on raw memory of any kind.
 
+use std::ops::Range;
 use std::ptr::slice_from_raw_parts;
 
 use weftlink_engine::{Error, Result, Ticket};
@@ -89,7 +90,9 @@ impl Communicator {
         let end = |bytes: *const [u8]| bytes.addr().saturating_add(bytes.len());
         let side = |side: usize| (starts[side].cast_mut(), lens[side]);
         let apart = self.bind_varying(call, varying, Some((starts[0], lens[0])), side(1))?;
-        if input.addr().max(output.addr()) >= end(input).min(end(output)) {
+        if input.addr().max(output.addr()) >= end(input).min(end(output))
+            || are_interleaved(varying, blocks, [input, output])
+        {
             return Ok(apart);
         }
         let in_place = self.bind_varying(call, varying, None, side(usize::from(blocks[1] == 2)))?;
@@ -99,6 +102,23 @@ impl Communicator {
         }
         Ok(in_place)
     }
+}
+
+/// Whether the blocks of each side lie only in the gaps between the other's.
+fn are_interleaved(varying: &Varying, blocks: [usize; 2], sides: [*const [u8]; 2]) -> bool {
+    let mut parts = Vec::new();
+    for (side, bytes) in sides.into_iter().enumerate() {
+        let place = |part: Range<usize>| bytes.addr() + part.start..bytes.addr() + part.end;
+        if blocks[side] == 2 {
+            let ranks = 0..varying.sides[side].ranges().len();
+            parts.extend(ranks.map(|rank| place(varying.bytes(side, rank))));
+        } else {
+            parts.push(place(0..bytes.len()));
+        }
+    }
+    parts.retain(|part| !part.is_empty());
+    parts.sort_unstable_by_key(|part| part.start);
+    parts.windows(2).all(|pair| pair[0].end <= pair[1].start)
 }
 
 impl Planned {

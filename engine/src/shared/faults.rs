@@ -7,7 +7,7 @@ use std::time::Duration;
 use weftlink_transport::fork;
 
 use super::lock::BiasedLock;
-use super::{Guard, Inner, SharedEndpoint, State};
+use super::{Guard, Inner, SharedEndpoint, State, interruption};
 use crate::flight::{ErrorRecord, Folder, Record, Recorder};
 use crate::{Endpoint, Error, PeerId, PeerName, Result};
 
@@ -107,9 +107,12 @@ impl SharedEndpoint {
     }
 
     /// The error of a blocking call that was still waiting for this, and for these peers, at the
-    /// timeout.
+    /// timeout or when it was [interrupted](crate::interruptible).
     #[cold]
     pub fn timed_out(&self, (waiting_for, absent): (String, Vec<PeerName>)) -> Error {
+        if interruption::has_happened() {
+            return Error::Cancelled(format!("the wait for {waiting_for}"));
+        }
         Error::Timeout { after: self.timeout, waiting_for, absent: absent.into() }
     }
 }
