@@ -17,6 +17,9 @@ from torch import Tensor
 class OnGpu(Tensor):
     is_cuda, is_cpu = True, False
 
+    def detach(self) -> Tensor:
+        return self
+
 
 class Device(Case):
     def setUp(self) -> None:

@@ -1,16 +1,20 @@
 """Starting the jobs that the tests watch from outside."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 
+# DDP and the optimisers import it, which would take every forked rank some seconds.
+import torch._dynamo  # noqa: F401
 import torch.distributed as dist
 from ranks import TIMEOUT
 
@@ -29,23 +33,26 @@ def fork_ranks(
     """Forking spares each rank the import of PyTorch. With no `timeout`, `body` has to make the group."""
 
     def run(rank: int) -> None:
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
         os.environ.update(variables, STORE=f"file://{folder}/store")
         if timeout is not None:
             dist.init_process_group("weftlink", os.environ["STORE"], timeout, size, rank)
         body(rank)
 
+    expected = [(statuses or {}).get(rank, 0) for rank in range(size)]
     with tempfile.TemporaryDirectory() as folder:
         processes = [multiprocessing.get_context("fork").Process(target=run, args=[rank]) for rank in range(size)]
         try:
             for process in processes:
                 process.start()
-            for process in processes:
-                process.join(PATIENCE)
-            ended = [process.exitcode for process in processes]
+            # The others may wait for long for one that has failed.
+            while (ended := [it.exitcode for it in processes]) != expected:
+                if any(status not in (None, wanted) for status, wanted in zip(ended, expected, strict=True)):
+                    raise AssertionError(f"the ranks' statuses are {ended}")
+                time.sleep(0.01)
         finally:
             for process in processes:
                 process.kill()
-    assert ended == [(statuses or {}).get(rank, 0) for rank in range(size)], f"the ranks' statuses are {ended}"
 
 
 def output_of(command: Sequence[object], **variables: str) -> str:

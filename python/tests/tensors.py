@@ -73,7 +73,7 @@ class Experts(Case):
 
     def test_one_rank_s_mistake_fails_the_others(self) -> None:
         dispatcher, (tokens, choices, weights) = Dispatcher(7, 16, 3, torch.float32), self.batch(1)
-        with self.assertRaisesRegex(ValueError if self.rank == 0 else weftlink.Abandoned, "torch.float64"):
+        with self.assertRaisesRegex(TypeError if self.rank == 0 else weftlink.Abandoned, "torch.float64"):
             dispatcher.dispatch(tokens.double() if self.rank == 0 else tokens, choices, weights)
 
 

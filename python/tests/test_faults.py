@@ -139,13 +139,15 @@ class Faults(unittest.TestCase):
 
     def test_ctrl_c_ends_a_blocked_call(self) -> None:
         def interrupt(call: Callable[[], object]) -> None:
-            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-            with self.assertRaises(KeyboardInterrupt):
+            timer = threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT])
+            with self.assertRaises((KeyboardInterrupt, RuntimeError)) as caught:
                 try:
+                    timer.start()
                     call()
-                except RuntimeError:
-                    # A future fails first, and the interrupt follows as soon as Python runs again.
-                    time.sleep(1)
+                finally:
+                    timer.join()
+            # A future fails first. The interrupt follows, unless PyTorch loses it while it words that error.
+            self.assertTrue(isinstance(caught.exception, KeyboardInterrupt) or "Ctrl-C" in str(caught.exception))
             # Unless the signal had ended it, the call would have lasted for the group's timeout.
             self.assertLess(time.monotonic() - began, TIMEOUT.total_seconds() / 2)
 

@@ -70,10 +70,11 @@ class Start(unittest.TestCase):
         is_known = "assert 'WEFTLINK' in dist.Backend._plugins"
         self.assertIn("weftlink", output_of([sys.executable, "-c", f"{first}; {is_known}; {ALONE}"]))
 
+    @unittest.skipUnless(IS_LONG, "only the long run installs a wheel")
     def test_an_installed_wheel_needs_no_import_where_pytorch_has_the_entry_point(self) -> None:
         [ours] = entry_points(group="torch.distributed.backends", name="weftlink")
         self.assertTrue(callable(ours.load()))
-        if IS_LONG and entry_points(group="torch.distributed.backends", name="gloo"):
+        if torch.__version__ >= "2.14":
             self.assertIn("weftlink", output_of([sys.executable, "-c", f"import torch.distributed as dist; {ALONE}"]))
 
     def test_the_interpreter_exits_whatever_is_unfinished(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from . import _native
+from ._errors import Error
 from ._exit import close_at_exit
 
 # How long the exit waits for a callback of the user's to return.
@@ -96,6 +97,13 @@ class Task:
         for request in list(self.requests):
             request.cancel()
         self._advance()
+
+    def interrupt(self) -> None:
+        """Cancels one that is watched. The couriers do the rest, so this thread runs nothing of the user's."""
+        if unfinished := [request for request in list(self.requests) if not request.is_done()]:
+            self.error = self.error or Error("the call was interrupted by Ctrl-C")
+        for request in unfinished:
+            request.cancel()
 
     def watch(self, listener: Callable[[], object] | None = None) -> None:
         """Has it end by itself, within its timeout, and then call `listener`."""

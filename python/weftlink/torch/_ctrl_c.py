@@ -47,10 +47,8 @@ def _read(reader: int) -> None:
             with _lock:
                 tasks = [task for task in _guarded if not task.has_ended]
             time.sleep(PATIENCE)
-            # The couriers do the rest, since the exit waits for them and not for this thread.
-            for request in [request for task in tasks for request in list(task.requests)]:
-                request.cancel()
-            del tasks
+            while tasks:
+                tasks.pop().interrupt()
 
 
 def _forget() -> None:
