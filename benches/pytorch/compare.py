@@ -18,10 +18,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+import weftlink  # noqa: F401
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import weftlink  # noqa: F401
 
 RANKS, ROUNDS, SECONDS_PER_TURN = 2, 7, 0.1
 SIZES = {"8 B": 8, "4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "4 MiB": 4 << 20, "25 MiB": 25 << 20}

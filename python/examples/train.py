@@ -8,10 +8,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import weftlink  # noqa: F401
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-
-import weftlink  # noqa: F401
 
 CONTEXT, WIDTH, BATCH = 32, 64, 16
 

@@ -5,9 +5,8 @@ import sys
 sys.modules["torch"] = None  # type: ignore[assignment]
 
 import numpy  # noqa: E402
-from numpy.testing import assert_array_equal, assert_raises_regex  # noqa: E402
-
 import weftlink  # noqa: E402
+from numpy.testing import assert_array_equal, assert_raises_regex  # noqa: E402
 
 
 def collectives(world: weftlink.Communicator, dtype: str, step: int) -> None:

@@ -7,11 +7,10 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+import weftlink.torch
 from ranks import Case, values
 from torch import Tensor
 from torch.distributed import ReduceOp
-
-import weftlink.torch
 
 INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -248,10 +247,10 @@ class Collectives(Case):
         self.assert_same(lists, [some(rank) for rank in self.ranks])
         for is_async, device in itertools.product([False, True], [None, torch.device("cpu")]):
             tensors, wholes, blocks = some(self.rank), [it * 0 for it in stacks], [it[0] * 0 for it in sums]
-            for function, *arguments in [
-                (dist.all_reduce, tensors),
-                (dist.all_gather_into_tensor, wholes, some(self.rank)),
-                (dist.reduce_scatter_tensor, blocks, some(self.rank)),
+            for function, arguments in [
+                (dist.all_reduce, [tensors]),
+                (dist.all_gather_into_tensor, [wholes, some(self.rank)]),
+                (dist.reduce_scatter_tensor, [blocks, some(self.rank)]),
             ]:
                 with dist._coalescing_manager(device=device, async_ops=is_async) as manager:
                     for one in zip(*arguments, strict=True):

@@ -8,7 +8,6 @@ import warnings
 
 import torch
 import torch.distributed as dist
-
 import weftlink
 
 warnings.simplefilter("ignore")

@@ -13,9 +13,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-
 import weftlink.torch
+from torch import Tensor
 
 IS_LONG = os.environ.get("WEFTLINK_TEST_LONG", "0") != "0"
 TIMEOUT = timedelta(seconds=120)

@@ -4,12 +4,11 @@ import itertools
 
 import torch
 import torch.distributed as dist
+import weftlink
 from ranks import Case, values
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
-
-import weftlink
 from weftlink.torch import Dispatcher, Layout, kv, reshard, start_reshard
 
 

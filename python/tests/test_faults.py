@@ -7,15 +7,15 @@ import time
 import unittest
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
+import weftlink
 from jobs import fork_ranks
 from ranks import IS_LONG, TIMEOUT
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
-
-import weftlink
 from weftlink.torch import Dispatcher
 
 Prepare = Callable[[dist.ProcessGroup], Callable[[], object]]
@@ -83,19 +83,18 @@ class Faults(unittest.TestCase):
 
         for name in BLOCKING if IS_LONG else ["all_reduce", "backward"]:
             with self.subTest(name):
-                fork_ranks(2, lambda rank, name=name: body(rank, name))
+                fork_ranks(2, partial(body, name=name))
 
     def test_every_way_to_give_a_timeout(self) -> None:
         def body(rank: int) -> None:
             groups, brief = [dist.new_group() for _ in range(2)], timedelta(seconds=0.2)
-            for at, call in enumerate(
-                [
-                    lambda: dist.irecv(torch.ones(1), 1).wait(brief),
-                    lambda: groups[0].monitored_barrier(brief),
-                    lambda: groups[1].allreduce(torch.ones(1), timeout=brief).wait(),
-                    lambda: dist.new_group(timeout=brief),
-                ]
-            ):
+            calls: list[Callable[[], object]] = [
+                lambda: dist.irecv(torch.ones(1), 1).wait(brief),
+                lambda: groups[0].monitored_barrier(brief),
+                lambda: groups[1].allreduce(torch.ones(1), timeout=brief).wait(),
+                lambda: dist.new_group(timeout=brief),
+            ]
+            for at, call in enumerate(calls):
                 if rank == 0:
                     with self.assertRaises(weftlink.Timeout) as caught:
                         call()
@@ -124,8 +123,7 @@ class Faults(unittest.TestCase):
             for sent, room in [(3, 2), (1, 2), (0, 2), (2, 0)]:
                 splits = [[1, sent], [1, 1]][rank], [[1, 1], [room, 1]][rank]
                 output, input = torch.ones(sum(splits[1])), torch.ones(sum(splits[0]))
-                arguments = (output, input, splits[1], splits[0])
-                refuse(["alltoall"], lambda it, arguments=arguments: dist.all_to_all_single(*arguments, group=it))
+                refuse(["alltoall"], partial(dist.all_to_all_single, output, input, splits[1], splits[0]))
             for length in (3, 5):
                 if rank == 1:
                     dist.send(torch.ones(length), 0, tag=length)
@@ -153,7 +151,7 @@ class Faults(unittest.TestCase):
 
         def body(rank: int) -> None:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            prepares = {**BLOCKING, "dispatch": dispatch, "new_group": lambda _: dist.new_group}
+            prepares: dict[str, Prepare] = {**BLOCKING, "dispatch": dispatch, "new_group": lambda _: dist.new_group}
             calls = {name: prepare(dist.new_group(timeout=TIMEOUT)) for name, prepare in prepares.items()}
             # A large message to a rank that does not answer costs their link.
             for name in sorted(calls, key=lambda name: name in ("work", "send"))[:-1]:

@@ -1,12 +1,17 @@
 """Whole jobs whose ranks check their own results."""
 
+import ctypes
 import itertools
+import os
 import sys
 import tempfile
 import unittest
+from pathlib import Path
 
+import torch
+import torch.distributed as dist
 from jobs import HERE, fork_ranks, held_port, output_of, torchrun
-from ranks import IS_LONG, run_modules
+from ranks import IS_LONG, TIMEOUT, run_modules
 
 EVERYTHING = ["calls", "overlap.Overlap", "training", "tensors"]
 
@@ -38,6 +43,21 @@ class Results(unittest.TestCase):
             library, source = f"{folder}/libcuda.so.1", HERE / "../../tests/stand-ins/gpu/cuda.c"
             output_of(["cc", "-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1", "-o", library, source])
             fork_ranks(3, lambda _: run_modules(["device"]), STAND_IN_CUDA=library)
+
+    def test_calls_show_in_a_trace(self) -> None:
+        def body(rank: int) -> None:
+            os.environ["WEFTLINK_RANK"] = str(rank)
+            dist.init_process_group("weftlink", os.environ["STORE"], TIMEOUT, 2, rank)
+            dist.all_reduce(torch.ones(1000))
+            dist.broadcast(torch.ones(77), 0, async_op=True).wait()
+            ctypes.CDLL(None).fflush(None)
+            lines = Path(f"{folder}/log.{rank}").read_text().splitlines()
+            self.assertLessEqual({("allreduce", "4000"), ("broadcast", "308")}, {(*it.split()[2:],) for it in lines})
+
+        with tempfile.TemporaryDirectory() as folder:
+            tool, source = f"{folder}/tool.so", HERE / "../../tests/tracing/nvtx_tool.c"
+            output_of(["cc", "-shared", "-fPIC", "-I", os.environ["NVTX_HEADERS"], "-o", tool, source])
+            fork_ranks(2, body, timeout=None, NVTX_INJECTION64_PATH=tool, NVTX_LOG=f"{folder}/log")
 
     def test_arrays_without_pytorch(self) -> None:
         def rank_of_job(rank: int) -> None:

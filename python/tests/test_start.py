@@ -10,11 +10,10 @@ from importlib.metadata import entry_points
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+import weftlink
 from jobs import fork_ranks, held_port, output_of
 from overlap import until
 from ranks import IS_LONG, TIMEOUT
-
-import weftlink
 
 ALONE = "dist.init_process_group('weftlink', store=dist.HashStore(), rank=0, world_size=1); print(dist.get_backend())"
 

@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -56,7 +57,7 @@ class Training(Case):
 
     def test_ddp(self) -> None:
         for options in ({}, {"bucket_cap_mb": 0.0005}, {"static_graph": True}, {"gradient_as_bucket_view": True}):
-            self.check(Model(), lambda model, options=options: DistributedDataParallel(model, **options))
+            self.check(Model(), partial(DistributedDataParallel, **options))
         self.check(Model(is_sparse=True), DistributedDataParallel)
         self.check(Model(has_spare=True), lambda model: DistributedDataParallel(model, find_unused_parameters=True))
 

@@ -119,7 +119,9 @@ class Call(Task):
         """Plans a collective on dense tensors, whose blocks are equal."""
         if input is not None and output is not None and not can_share(span(input), span(output), self.rank):
             input = self.hold(input.clone())
-        self.plan(kind, NOTHING if input is None else span(input), NOTHING if output is None else span(output), how, root)
+        self.plan(
+            kind, NOTHING if input is None else span(input), NOTHING if output is None else span(output), how, root
+        )
 
     def plan(self, kind: str, input: Side, output: Side, how: Combination | None = None, root: int = 0) -> None:
         self._collectives.append((kind, input, output, how, root))
@@ -162,7 +164,9 @@ class Call(Task):
             self.wait()
             return Work(list(outputs))
         self.group._unfinished.add(self)
-        return self.leave(outputs)
+        work = self.leave(outputs)
+        work._is_collective = True
+        return work
 
     def leave(self, outputs: Sequence[Tensor]) -> Work:
         """Lets it run on. The program may drop the result, and still expect the outputs to be filled."""

@@ -57,6 +57,7 @@ class Work(dist.Work):
 
     _future: torch.futures.Future | None = None
     _source: list[int] | None = None
+    _is_collective = False
 
     def __init__(self, outputs: list[Tensor], task: Task | None = None) -> None:
         super().__init__()
@@ -110,7 +111,7 @@ class Work(dist.Work):
         # An exception from a callback fails one for C++ too.
         self._future = future.then(torch.futures.Future.value)
         _ctrl_c.guard(self._task)
-        if _is_called_by_hook():
+        if self._is_collective and _is_called_by_hook():
             _hook.task = self._task
         self._task.watch(partial(_settle, future, self._task, self._outputs))
         return self._future

@@ -90,7 +90,9 @@ def _pages_of(layers: Sequence[Tensor], planes_apart: int | None) -> dict[str, i
     piece, pages = layer[(0,) * (axis + 1)], layer.shape[axis]
     stride = layer.stride(axis) if pages > 1 else layer.stride(0) if axis else piece.numel()
     if not is_dense(piece) or (planes_apart not in (None, 1) and layer.stride(0) != pages * stride):
-        raise ValueError("a page must be contiguous, and planes evenly spaced; permute the layer to its order in memory")
+        raise ValueError(
+            "a page must be contiguous, and planes evenly spaced; permute the layer to its order in memory"
+        )
     return {"pages": pages, "page_bytes": layer.nbytes // pages, "page_stride": stride * layer.itemsize}
 
 
