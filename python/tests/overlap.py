@@ -82,12 +82,13 @@ class Overlap(Case):
             dist.barrier()
 
     def test_a_barrier_follows_the_calls_that_nobody_waits_for(self) -> None:
-        tensors = [torch.full([100, 1000], index + 0.0).T if index % 2 else torch.ones(LARGE) for index in range(12)]
-        expected = [tensor * self.size for tensor in tensors]
-        for tensor in tensors:
-            dist.all_reduce(tensor, async_op=True)
-        dist.barrier()
-        self.assert_same(tensors, expected)
+        for barrier in (dist.barrier, lambda: dist.barrier(async_op=True).get_future().wait()):
+            tensors = [torch.full([100, 1000], at + 0.0).T if at % 2 else torch.ones(LARGE) for at in range(12)]
+            expected = [tensor * self.size for tensor in tensors]
+            for tensor in tensors:
+                dist.all_reduce(tensor, async_op=True)
+            barrier()
+            self.assert_same(tensors, expected)
 
     def test_threads_use_groups_at_once(self) -> None:
         def add_up(group: dist.ProcessGroup) -> None:

@@ -90,7 +90,7 @@ class Faults(unittest.TestCase):
             groups, brief = [dist.new_group() for _ in range(2)], timedelta(seconds=0.2)
             calls: list[Callable[[], object]] = [
                 lambda: dist.irecv(torch.ones(1), 1).wait(brief),
-                lambda: groups[0].monitored_barrier(brief),
+                lambda: groups[0].monitored_barrier(timedelta(0)),
                 lambda: groups[1].allreduce(torch.ones(1), timeout=brief).wait(),
                 lambda: dist.new_group(timeout=brief),
             ]

@@ -1,10 +1,10 @@
 """Calls that do not block, and the threads that finish them when nobody waits."""
 
+import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 from . import _native
 from ._errors import Error
@@ -12,13 +12,6 @@ from ._exit import close_at_exit
 
 # How long the exit waits for a callback of the user's to return.
 CALLBACK_GRACE = 5.0
-
-
-class Pending(Protocol):
-    def wait(self, timeout: float | None, /) -> object: ...
-    def is_done(self) -> bool: ...
-    def cancel(self) -> None: ...
-    def watch(self, callback: Callable[[], object], /) -> None: ...
 
 
 class Couriers:
@@ -66,7 +59,7 @@ class Task:
     """
 
     def __init__(self, couriers: Couriers) -> None:
-        self.requests: list[Pending] = []
+        self.requests: list[_native.Request] = []
         self.steps: deque[Callable[[], object]] = deque()
         self.error: Exception | None = None
         self.has_ended = False
@@ -134,7 +127,7 @@ class Task:
                 self._listeners.pop(0)()
             return True
 
-    def _first_unfinished(self) -> Pending | None:
+    def _first_unfinished(self) -> _native.Request | None:
         while self.requests:
             request = self.requests[0]
             if self.error is not None:
@@ -150,3 +143,36 @@ class Task:
             action(*arguments)
         except Exception as error:
             self.error = self.error or error
+
+
+class Several:
+    """Tasks that are waited for as one. There is at least one."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._tasks = tasks
+
+    @property
+    def error(self) -> Exception | None:
+        return next((task.error for task in self._tasks if task.error is not None), None)
+
+    def wait(self, timeout: float | None = None) -> None:
+        began = time.monotonic()
+        try:
+            for task in self._tasks:
+                task.wait(None if timeout is None else max(began + timeout - time.monotonic(), 0))
+        except BaseException:
+            for task in self._tasks:
+                task.cancel()
+            raise
+
+    def is_done(self) -> bool:
+        return all(task.is_done() for task in self._tasks)
+
+    def interrupt(self) -> None:
+        for task in self._tasks:
+            task.interrupt()
+
+    def watch(self, listener: Callable[[], object]) -> None:
+        ended, count = itertools.count(1), len(self._tasks)
+        for task in self._tasks:
+            task.watch(lambda: listener() if next(ended) == count else None)

@@ -163,17 +163,16 @@ class Call(Task):
         if not self._is_async:
             self.wait()
             return Work(list(outputs))
-        self.group._unfinished.add(self)
-        work = self.leave(outputs)
-        work._is_collective = True
-        return work
+        return self.leave(outputs)
 
     def leave(self, outputs: Sequence[Tensor]) -> Work:
         """Lets it run on. The program may drop the result, and still expect the outputs to be filled."""
         if self._copies or self.must_end_unasked:
             self.watch()
-        self.group._note(self)
-        return Work(list(outputs), self)
+        work = Work(list(outputs), self)
+        work._is_collective = bool(self._collectives)
+        self.group._note(self, work._is_collective)
+        return work
 
     def release(self) -> None:
         self._held.clear()

@@ -10,13 +10,13 @@ import threading
 import time
 import weakref
 
-from .._tasks import Task
+from .._tasks import Several, Task
 
 # A program that catches the exception and carries on keeps the calls that end this soon.
 PATIENCE = 0.2
 
 _pipe: tuple[int, int] | None = None
-_guarded: weakref.WeakSet[Task] = weakref.WeakSet()
+_guarded: weakref.WeakSet[Task | Several] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
@@ -36,7 +36,7 @@ def listen() -> None:
     threading.Thread(target=_read, args=[reader], name="weftlink-ctrl-c", daemon=True).start()
 
 
-def guard(task: Task) -> None:
+def guard(task: Task | Several) -> None:
     with _lock:
         _guarded.add(task)
 
@@ -45,7 +45,7 @@ def _read(reader: int) -> None:
     while signals := os.read(reader, 256):
         if signal.SIGINT in signals and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             with _lock:
-                tasks = [task for task in _guarded if not task.has_ended]
+                tasks = list(_guarded)
             time.sleep(PATIENCE)
             while tasks:
                 tasks.pop().interrupt()

@@ -7,6 +7,7 @@ renamed them, or because its C++ looks for another name than its Python does.
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -22,7 +23,7 @@ from .._buffers import NOTHING, check_tag
 from .._errors import Mismatch
 from .._exit import close_at_exit
 from .._registration import NAME
-from .._tasks import Couriers, Task
+from .._tasks import Couriers, Several, Task
 from . import _collectives as collectives
 from . import _sparse
 from ._call import Call, plain_combination
@@ -64,8 +65,9 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(native.rank, native.size)
         self._store, self._native, self._couriers = store, native, couriers
         self._name = ""
-        self._unfinished: weakref.WeakSet[Task] = weakref.WeakSet()
-        self._coalesced: Task | None = None
+        self._collectives: weakref.WeakSet[Task] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._coalesced: list[Task] | None = None
         self._sparse_calls = itertools.count()
         close_at_exit(self)
 
@@ -204,9 +206,14 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, opts: Options) -> Work:
         """As on Gloo, it ends only after the group's earlier collectives have."""
         call = Call(self, opts)
-        call.requests.extend(task for task in list(self._unfinished) if not task.has_ended)
+        with self._lock:
+            earlier = [task for task in self._collectives if not task.has_ended]
         call.plan("barrier", NOTHING, NOTHING)
-        return call.run([])
+        call.run([])
+        work = Work([], Several([call, *earlier]))
+        if not opts.asyncOp:
+            work.wait()
+        return work
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every timeout names all the ranks that are missing, so this is an ordinary barrier."""
@@ -249,15 +256,18 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _start_coalescing(self, device: torch.device) -> None:
         """Calls start at once all the same, since none waits for another. They only share a `Work`."""
-        self._coalesced = Task(self._couriers)
+        self._coalesced = []
 
-    def _note(self, task: Task) -> None:
+    def _note(self, task: Task, is_collective: bool) -> None:
+        if is_collective:
+            with self._lock:
+                self._collectives.add(task)
         if self._coalesced is not None:
-            self._coalesced.requests.append(task)
+            self._coalesced.append(task)
 
     def _end_coalescing(self, device: torch.device) -> Work:
-        task, self._coalesced = self._coalesced, None
-        return Work([], task)
+        tasks, self._coalesced = self._coalesced, None
+        return Work([], Several(tasks) if tasks else None)
 
     start_coalescing = _start_coalescing
     end_coalescing = _end_coalescing

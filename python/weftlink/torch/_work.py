@@ -11,14 +11,14 @@ from torch import Tensor
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 
-from .._tasks import Task
+from .._tasks import Several, Task
 from . import _ctrl_c
 
 
 class _Hook(threading.local):
     """The last call whose future a Python hook has taken in this thread's backward pass."""
 
-    task: Task | None = None
+    task: Task | Several | None = None
 
 
 _hook = _Hook()
@@ -40,12 +40,12 @@ def _is_called_by_hook() -> bool:
 
 
 def seconds(timeout: timedelta | None) -> float | None:
-    """PyTorch says that there is no timeout with zero, or with less."""
-    length = 0.0 if timeout is None else timeout.total_seconds()
-    return length if length > 0 else None
+    """Options that have no timeout hold a negative one."""
+    length = -1.0 if timeout is None else timeout.total_seconds()
+    return length if length >= 0 else None
 
 
-def _settle(future: torch.futures.Future, task: Task, outputs: list[Tensor]) -> None:
+def _settle(future: torch.futures.Future, task: Task | Several, outputs: list[Tensor]) -> None:
     if task.error is None:
         future.set_result(outputs)
     else:
@@ -59,18 +59,20 @@ class Work(dist.Work):
     _source: list[int] | None = None
     _is_collective = False
 
-    def __init__(self, outputs: list[Tensor], task: Task | None = None) -> None:
+    def __init__(self, outputs: list[Tensor], task: Task | Several | None = None) -> None:
         super().__init__()
         self._outputs, self._task = outputs, task
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._task is None:
             return True
+        # Here PyTorch says that there is none with zero.
+        limit = seconds(timeout) or None
         if profiler._is_profiler_enabled:
             with _RecordFunctionFast("weftlink:wait"):
-                self._task.wait(seconds(timeout))
+                self._task.wait(limit)
         else:
-            self._task.wait(seconds(timeout))
+            self._task.wait(limit)
         return True
 
     def synchronize(self) -> None:
