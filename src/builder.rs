@@ -11,7 +11,7 @@ use weftlink_engine::Error;
 use weftlink_engine::flight::Folder;
 use weftlink_engine::{Domain, Endpoint, Result, SharedEndpoint};
 use weftlink_transport::settings::{Settings, parse_duration};
-use weftlink_transport::{Backend, Options, interfaces};
+use weftlink_transport::{Backend, Options, Ports, interfaces};
 
 use crate::placement::Placement;
 use crate::{StartUpError, agreement};
@@ -205,7 +205,11 @@ impl Builder {
         Ok((domain.open(&options)?, options.local_ip, timeout))
     }
 
-    fn start_up_timeout(&self) -> Result<Duration> {
+    pub(crate) fn ports(&self) -> Result<Ports> {
+        Ok(Ports::read(&self.settings)?)
+    }
+
+    pub(crate) fn start_up_timeout(&self) -> Result<Duration> {
         let expected = "a time above zero, such as 30s or 10min";
         let timeout = self.settings.parse("WEFTLINK_TIMEOUT", expected, parse_duration)?;
         Ok(timeout.unwrap_or(DEFAULT_TIMEOUT))

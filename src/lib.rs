@@ -77,8 +77,10 @@ mod backends;
 mod builder;
 pub mod experts;
 pub mod kv;
+pub mod lock;
 mod logging;
 mod placement;
+pub mod rpc;
 
 pub use backends::{backends, find_backends};
 pub use builder::{Builder, init};

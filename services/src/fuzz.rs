@@ -2,9 +2,16 @@
 
 use weftlink_transport::fuzz::Decoder;
 
-use crate::kv;
+use crate::{kv, lock, rpc};
 
-pub const DECODERS: &[Decoder] =
-    &[Decoder::new(("services", "a KV-cache frame"), kv::fuzz::seeds, kv::fuzz::frame)];
+pub const DECODERS: &[Decoder] = &[
+    Decoder::new(("services", "a KV-cache frame"), kv::fuzz::seeds, kv::fuzz::frame),
+    Decoder::new(("services", "a call's header"), rpc::wire::fuzz::seeds, rpc::wire::fuzz::header),
+    Decoder::new(
+        ("services", "a lock request"),
+        lock::wire::fuzz::seeds,
+        lock::wire::fuzz::request,
+    ),
+];
 
 weftlink_transport::sample_in_tests!(DECODERS);

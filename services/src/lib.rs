@@ -4,3 +4,5 @@
 #[doc(hidden)]
 pub mod fuzz;
 pub mod kv;
+pub mod lock;
+pub mod rpc;

@@ -15,6 +15,12 @@ pub static COLLECTIVE: Range = Range { name: "collective", key: &["comm", "numbe
 /// A half of a dispatch or combine, or a transfer of pages.
 pub static TENSOR: Range = Range { name: "tensor", key: &["request"] };
 
+/// A remote call, at its client.
+pub static CALL: Range = Range { name: "call", key: &["request"] };
+
+/// A remote call, at its server.
+pub static HANDLING: Range = Range { name: "handling", key: &["peer", "request"] };
+
 catalogue! {
     fields {
         /// The same random number on every rank of a job, or 0 outside a job.
@@ -63,6 +69,10 @@ catalogue! {
         ranks: Small,
         /// The job's rank that is the communicator's first. With `comm`, it names the communicator.
         leader: Rank,
+        /// The name of a remote method or of a lock.
+        name: Text,
+        /// A lock's fencing token.
+        token: Large,
         /// Where memory starts.
         address: Id,
         /// How long it took, in nanoseconds.
@@ -157,6 +167,19 @@ catalogue! {
             Begins(&TENSOR), payload size;
         /// The caller learns that it is over.
         TensorEnd = tensor_end(peer, operation, request, failed): Ends(&TENSOR);
+
+        /// A client sends a remote call, with an argument of this size.
+        CallBegin = call_begin(peer, name, size, request, caller): Begins(&CALL), payload size;
+        /// It has the reply, or has given the call up.
+        CallEnd = call_end(peer, request, failed): Ends(&CALL);
+        /// A server takes up the call that its client knows as this `request`.
+        HandlingBegin = handling_begin(peer, name, size, request): Begins(&HANDLING), payload size;
+        /// It replies.
+        HandlingEnd = handling_end(peer, size, request, failed): Ends(&HANDLING);
+        /// A lock server grants a lock, with a lease of this duration.
+        LockGrant = lock_grant(name, token, duration): Mark, payload token;
+        /// It takes one back. That has `failed` if the lease had run out.
+        LockRelease = lock_release(name, token, failed): Mark, payload token;
 
         /// A link to a peer is ready.
         Connect = connect(peer, device, rail): Mark, payload rail;

@@ -289,7 +289,10 @@ impl Endpoint {
     }
 
     /// Fails if the peer is known to be gone.
-    pub(crate) fn check_peer(&self, peer: PeerId) -> Result<()> {
+    ///
+    /// # Errors
+    /// [`Error::PeerLost`].
+    pub fn check_peer(&self, peer: PeerId) -> Result<()> {
         self.core.peers.get(peer).ok_or_else(removed)?.check()
     }
 

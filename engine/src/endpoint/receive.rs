@@ -174,6 +174,32 @@ impl Endpoint {
         !self.core.backlogged_peers().is_empty()
     }
 
+    /// The peers that have such a message, in the order in which they got one.
+    #[inline(always)]
+    pub fn waiting_peers(&self) -> &[PeerId] {
+        self.core.backlogged_peers()
+    }
+
+    /// Receives what [`probe`](Self::probe) has found with no request and no copy, by swapping
+    /// buffers with `bytes`. After false, which is for a message that has not come whole, post a
+    /// receive instead.
+    #[inline]
+    pub fn take_whole(&mut self, selector: Selector, bytes: &mut Vec<u8>) -> bool {
+        let Some((from, index)) = self.core.find_unexpected(&selector) else { return false };
+        let message = &mut self.core.peers[from].queues.unexpected[index];
+        if message.data.len() < message.announcement.len || trace::is_on() {
+            return false;
+        }
+        bytes.clear();
+        if !message.data.is_empty() {
+            std::mem::swap(bytes, &mut message.data);
+        }
+        if let Some(message) = self.core.dequeue_unexpected(from, index) {
+            self.core.matcher.recycle(message.data);
+        }
+        true
+    }
+
     /// Every message of a context that waits for a receive.
     pub fn waiting(&self, context: u32) -> impl Iterator<Item = Outcome> {
         let all =
