@@ -79,6 +79,7 @@ pub mod experts;
 pub mod kv;
 pub mod lock;
 mod logging;
+mod offload;
 mod placement;
 pub mod rpc;
 
