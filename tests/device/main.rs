@@ -22,6 +22,7 @@ mod nic;
 mod pair;
 mod registered;
 mod reshard;
+mod rpc;
 mod runtimes;
 mod staged;
 #[cfg(feature = "urma")]
