@@ -9,7 +9,7 @@ STAGE := $(TARGET_DIR)/stage
 # Tests make jobs fail, and their flight records are not the user's.
 export XDG_STATE_HOME := $(TARGET_DIR)/tmp/state
 
-.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-hosts test-rails test-ofi test-verbs test-valgrind compare compare-nccl
+.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-hosts test-rails test-ofi test-verbs test-valgrind compare compare-nccl compare-services
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -90,6 +90,11 @@ test-verbs: ## the verbs backend and libfabric's verbs provider, on Soft-RoCE in
 test-valgrind: test-programs ## the tests of the C API and of the NCCL plugin, under valgrind
 	scripts/require valgrind:valgrind
 	$(CARGO) test --locked --workspace --all-features --test nccl --test program -- --ignored
+
+compare-services: ## time remote calls beside gRPC, and locks beside Redis
+	$(MAKE) install PREFIX="$(STAGE)"
+	scripts/require redis-server:redis-server /usr/include/hiredis/hiredis.h:libhiredis-dev
+	benches/peers/services "$(STAGE)/bin/weftlink" "$(TARGET_DIR)/grpc"
 
 compare-nccl: ## time messages through the NCCL plugin beside the C library's
 	$(MAKE) install PREFIX="$(STAGE)"

@@ -18,6 +18,14 @@ pub(crate) enum Error {
     Setting(#[from] SettingError),
     #[error(transparent)]
     Trace(#[from] crate::trace::Error),
+    #[error(transparent)]
+    Launch(#[from] crate::launch::Error),
+    #[error(transparent)]
+    Call(#[from] weftlink::rpc::Error),
+    #[error(transparent)]
+    Lock(#[from] weftlink::lock::Error),
+    #[error("a lock server with no fixed port, or no home, has no usual state file; give --state")]
+    NoStateFile,
     #[error("backend {name} is unavailable: {}", crate::backends::why_left_out(name))]
     LeftOut { name: &'static str },
     #[error("-n is {asked}, but the launcher started {started} ranks; leave -n out")]

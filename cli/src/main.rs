@@ -10,6 +10,7 @@ mod gpus;
 mod info;
 mod job;
 mod launch;
+mod lock;
 mod offload;
 mod output;
 mod plan;
@@ -48,6 +49,9 @@ enum Command {
     /// Run the collectives of other processes, on a DPU or a spare core
     #[command(subcommand)]
     Offload(offload::Offload),
+    /// Serve distributed locks, or hold one while a command runs
+    #[command(subcommand)]
+    Lock(lock::Lock),
 }
 
 fn main() -> ExitCode {
@@ -67,6 +71,7 @@ fn execute(command: Command) -> error::Result<ExitCode> {
         Command::Plan(plan) => plan.execute(),
         Command::Flight(flight) => flight.execute(),
         Command::Offload(offload) => offload.execute(),
+        Command::Lock(lock) => lock.execute(),
         Command::Info => info::execute(),
         Command::Trace(trace) => trace.execute(),
     }

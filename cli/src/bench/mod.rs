@@ -10,6 +10,7 @@ mod moe;
 mod overlap;
 mod reshard;
 mod results;
+mod services;
 mod sizes;
 #[cfg(all(test, any(feature = "shm", feature = "tcp")))]
 mod tests;
@@ -59,6 +60,10 @@ enum Tensors {
     Kv(kv::Kv),
     /// Compute while an offloaded all-to-all is under way
     Overlap(overlap::Overlap),
+    /// Make remote calls, beside the same traffic as plain messages
+    Rpc(services::Services),
+    /// Take and release a server's locks
+    Lock(services::Services),
 }
 
 impl Bench {
@@ -68,6 +73,8 @@ impl Bench {
             Some(Tensors::Moe(moe)) => return moe.execute(),
             Some(Tensors::Kv(kv)) => return kv.execute(),
             Some(Tensors::Overlap(overlap)) => return overlap.execute(),
+            Some(Tensors::Rpc(services)) => return services.execute_rpc(),
+            Some(Tensors::Lock(services)) => return services.execute_lock(),
             None => self.benchmark.expect("clap requires a name or a subcommand"),
         };
         let range = self.sizes.range()?;

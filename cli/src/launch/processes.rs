@@ -12,18 +12,18 @@ use nix::unistd::{Pid, getpid};
 use super::{Error, failed_to};
 
 /// Makes any descendant whose parent ends a child of this process, instead of init's.
-pub(super) fn adopt_orphans() -> Result<(), Error> {
+pub(crate) fn adopt_orphans() -> Result<(), Error> {
     set_child_subreaper(true).map_err(failed_to("adopt the ranks' children"))
 }
 
 /// Collects `child`, or else any child, if it has ended.
-pub(super) fn reap(child: Option<Pid>) -> Option<(Pid, ExitStatus)> {
+pub(crate) fn reap(child: Option<Pid>) -> Option<(Pid, ExitStatus)> {
     wait(child, libc::WNOHANG).ok().flatten()
 }
 
 /// Kills a generation at a time: each is adopted as the one before it dies, and a child's id
 /// cannot pass to another process until we reap it.
-pub(super) fn kill_descendants() {
+pub(crate) fn kill_descendants() {
     // Usually there are none, and `/proc` need not be read.
     while wait(None, libc::WNOHANG) != Err(Errno::ECHILD) {
         let killed: Vec<_> =

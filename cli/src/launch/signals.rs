@@ -13,14 +13,14 @@ use super::{Error, failed_to};
 const FORWARDED: [Signal; 6] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
 
 /// SIGCHLD and the forwarded signals. After a fork, each process reads its own.
-pub(super) struct Signals {
+pub(crate) struct Signals {
     queue: SignalFd,
     /// The mask that the launcher was started with, for the ranks to inherit.
-    pub(super) original_mask: SigSet,
+    pub(crate) original_mask: SigSet,
 }
 
 impl Signals {
-    pub(super) fn block() -> Result<Self, Error> {
+    pub(crate) fn block() -> Result<Self, Error> {
         let block = || -> nix::Result<Self> {
             // If it was left ignored, the kernel would discard the ranks' exit statuses.
             // SAFETY: installs no handler.
@@ -36,7 +36,7 @@ impl Signals {
     }
 
     /// Waits for a signal.
-    pub(super) fn next(&self) -> Result<siginfo, Error> {
+    pub(crate) fn next(&self) -> Result<siginfo, Error> {
         loop {
             match self.queue.read_signal() {
                 Ok(Some(received)) => return Ok(received),
@@ -55,15 +55,15 @@ impl AsFd for Signals {
 
 /// A signal that the launcher received, on its way to the supervisor.
 #[derive(Clone, Copy)]
-pub(super) struct Relay {
-    pub(super) signal: Signal,
+pub(crate) struct Relay {
+    pub(crate) signal: Signal,
     /// A terminal sent it to the whole process group, so ranks in the group have it already.
-    pub(super) reached_group: bool,
+    pub(crate) reached_group: bool,
 }
 
 impl Relay {
     /// `None` unless the signal is one to forward.
-    pub(super) fn of(received: &siginfo) -> Option<Self> {
+    pub(crate) fn of(received: &siginfo) -> Option<Self> {
         let signal = FORWARDED.into_iter().find(|&signal| signal as u32 == received.ssi_signo)?;
         // A terminal that hangs up tells only its session's leader.
         let is_for_leader = signal == SIGHUP && getsid(None) == Ok(getpid());

@@ -14,6 +14,7 @@ mod plan;
 mod printed;
 mod reshard;
 mod run;
+mod services;
 mod survivors;
 #[cfg(feature = "urma")]
 mod urma;

@@ -38,6 +38,12 @@ pub const WEFTLINK_ERROR_SYSTEM: weftlink_result = 11;
 pub const WEFTLINK_ERROR_INTERNAL: weftlink_result = 12;
 /// The handle belongs to the process that this one was forked from.
 pub const WEFTLINK_ERROR_FORKED: weftlink_result = 13;
+/// A server is full or has just restarted, or a lock is taken. Nothing was done, so try again later.
+pub const WEFTLINK_ERROR_BUSY: weftlink_result = 14;
+/// The handler of a remote call has failed.
+pub const WEFTLINK_ERROR_HANDLER: weftlink_result = 15;
+/// A lease has been lost, or a lock server's object no longer exists.
+pub const WEFTLINK_ERROR_GONE: weftlink_result = 16;
 
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
 

@@ -60,13 +60,14 @@ fn a_slow_flooding_or_dead_client_costs_little_and_the_others_carry_on() {
             .map(|role| Process::start(fabric, &["rpc", role, client.server()]));
         assert_eq!([sluggard.hear(), flooder.hear()], ["started"; 2]);
         await_count(&client, Event::Watching, 2);
+        wait_until(|| counted(&client, Event::BigReply) > 1);
         for number in 0..100 {
             assert_eq!(client.call(ADD, &(number, 1)).unwrap(), number + 1);
         }
         flooder.stop();
         assert_eq!(client.call(ADD, &(1, 1)).unwrap(), 2);
-        // The sluggard has asked for 5 GB.
-        assert!(counted(&client, Event::BigReply) < 40);
+        // The sluggard has asked for 128 MB.
+        assert!(counted(&client, Event::BigReply) < 64);
         let grown = server.memory("VmHWM").saturating_sub(before);
         assert!(grown < 64 << 20, "{grown} bytes");
 

@@ -134,11 +134,10 @@ pub(crate) fn play(fabric: Fabric, role: &[&str]) {
         }
         // It makes its calls, and then never looks at them.
         "sluggard" => {
-            let client = connect();
-            let lent = client.start_lending(COPIES[2], &[0, 1 << 20, 0], vec![0u8; 1 << 20], ());
-            let _calls = (lent, client.start(WATCHES[0], &()));
-            let _flood =
-                Vec::from_iter((0..5000).map(|_| client.start_raw("zeros", "1000000".into())));
+            let (client, greedy) = (connect(), connect());
+            let _watch = client.start(WATCHES[0], &());
+            let _lent = client.start_lending(COPIES[2], &[0, 1 << 20, 0], vec![0u8; 1 << 20], ());
+            let _flood = [(); 128].map(|()| greedy.start_raw("zeros", "1000000".into()));
             say("started");
             wait_for_the_end();
         }

@@ -20,6 +20,6 @@ void check(int holds, const char *what, const char *file, int line);
 void messages(void), probes(void), counters(void), threads(void), bad_arguments(void), embedding(void);
 void collectives(void), rooted(void), operations(void), varying(void), in_flight(void), communicators(void);
 void faults(void), windows(void), host_memory(void), device_memory(weftlink_vendor vendor);
-void resharding(void), experts(void), kv_cache(void);
+void resharding(void), experts(void), kv_cache(void), remote_calls(void), locks(void);
 
 #endif

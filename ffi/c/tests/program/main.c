@@ -61,6 +61,8 @@ int main(int argc, char **argv) {
     resharding();
     experts();
     kv_cache();
+    remote_calls();
+    locks();
     if (!strcmp(mode, "cuda")) device_memory(WEFTLINK_CUDA);
     if (!strcmp(mode, "rocm")) device_memory(WEFTLINK_ROCM);
     bad_arguments();
