@@ -81,6 +81,26 @@ typedef struct weftlink_kv_pool weftlink_kv_pool;
 typedef struct weftlink_kv_transfer weftlink_kv_transfer;
 
 /**
+ * Takes locks from one server, or from several that share the names. Any thread may use it.
+ */
+typedef struct weftlink_lock_client weftlink_lock_client;
+
+/**
+ * A lock that has been granted. One thread at a time may use it.
+ */
+typedef struct weftlink_lock_lease weftlink_lock_lease;
+
+/**
+ * A 64-bit number that a lock server keeps in memory, under a name.
+ */
+typedef struct weftlink_lock_object weftlink_lock_object;
+
+/**
+ * Serves locks and objects, on a thread of its own.
+ */
+typedef struct weftlink_lock_server weftlink_lock_server;
+
+/**
  * A collective that has been planned, and can be started many times.
  */
 typedef struct weftlink_persistent weftlink_persistent;
@@ -91,6 +111,27 @@ typedef struct weftlink_persistent weftlink_persistent;
  * and stays valid through later dispatches.
  */
 typedef struct weftlink_route weftlink_route;
+
+/**
+ * Calls one server, and connects again after that has restarted. Any thread may use it.
+ */
+typedef struct weftlink_rpc_client weftlink_rpc_client;
+
+/**
+ * A remote call that is under way.
+ */
+typedef struct weftlink_rpc_pending weftlink_rpc_pending;
+
+/**
+ * A call that a handler has been given. It lasts until weftlink_rpc_reply() or weftlink_rpc_fail(),
+ * one of which has to be called, at any time and from any thread.
+ */
+typedef struct weftlink_rpc_request weftlink_rpc_request;
+
+/**
+ * Serves remote calls, on threads of its own.
+ */
+typedef struct weftlink_rpc_server weftlink_rpc_server;
 
 /**
  * Zeroed bytes on each rank, which every rank reaches, its own included, through the calls below.
@@ -530,6 +571,66 @@ typedef struct weftlink_kv_pages {
 } weftlink_kv_pages;
 
 /**
+ * A lock server's state file, its limit, and its share of the names. Zeros are the defaults.
+ */
+typedef struct weftlink_lock_config {
+  /**
+   * Set this to `sizeof(weftlink_lock_config)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * It is made if need be, and has to outlive the server. This has no default.
+   */
+  const char *state_file;
+  /**
+   * The longest lease to grant: a minute.
+   */
+  uint64_t max_lease_ms;
+  /**
+   * The server's place in its clients' list, from 1.
+   */
+  size_t shard;
+  /**
+   * The length of that list: 1.
+   */
+  size_t shards;
+} weftlink_lock_config;
+
+/**
+ * How a lock is to be taken. Zeros are the defaults: exclusive, and waited for.
+ */
+typedef struct weftlink_lock_options {
+  /**
+   * Set this to `sizeof(weftlink_lock_options)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * If it is not 0, any number of readers can hold it.
+   */
+  int shared;
+  /**
+   * If it is not 0, this request passes none that waits, and none passes it.
+   */
+  int fair;
+  /**
+   * If it is not 0, a lock that cannot be had now is WEFTLINK_ERROR_BUSY.
+   */
+  int try_only;
+  /**
+   * If it is not 0, the same client can take it again with the same number.
+   */
+  uint64_t reentrant_owner;
+  /**
+   * How long it is held unless it is renewed: 10 s.
+   */
+  uint64_t lease_ms;
+  /**
+   * How long to wait for it, in place of WEFTLINK_TIMEOUT.
+   */
+  uint64_t timeout_ms;
+} weftlink_lock_options;
+
+/**
  * Where memory lies.
  */
 typedef int weftlink_vendor;
@@ -636,6 +737,182 @@ typedef struct weftlink_conversion {
    */
   void *output;
 } weftlink_conversion;
+
+/**
+ * A remote call. Zeros are the defaults. It runs at most once.
+ */
+typedef struct weftlink_rpc_invocation {
+  /**
+   * Set this to `sizeof(weftlink_rpc_invocation)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * The method's name.
+   */
+  const char *method;
+  /**
+   * Host memory that rides in the message. It is free again once the call has started.
+   */
+  const void *argument;
+  /**
+   * Its length.
+   */
+  size_t argument_bytes;
+  /**
+   * Memory that the handler may pull from, until the call has ended.
+   */
+  const void *input;
+  /**
+   * Its length.
+   */
+  size_t input_bytes;
+  /**
+   * Memory that the handler may push to, until the call has ended.
+   */
+  void *output;
+  /**
+   * Its length.
+   */
+  size_t output_bytes;
+  /**
+   * How long the call may take, in place of WEFTLINK_TIMEOUT.
+   */
+  uint64_t timeout_ms;
+} weftlink_rpc_invocation;
+
+/**
+ * Where a call's reply goes.
+ */
+typedef struct weftlink_rpc_outcome {
+  /**
+   * Set this to `sizeof(weftlink_rpc_outcome)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * Set this to host memory for the reply.
+   */
+  void *reply;
+  /**
+   * Set this to its length. A longer reply is dropped, as WEFTLINK_ERROR_MESSAGE_TOO_LARGE.
+   */
+  size_t capacity;
+  /**
+   * The reply's length.
+   */
+  size_t reply_bytes;
+  /**
+   * After a failure, 0 if the handler certainly did not run, and otherwise 1.
+   */
+  int may_have_run;
+} weftlink_rpc_outcome;
+
+/**
+ * It may be called on several threads at once, and must not throw.
+ */
+typedef void (*weftlink_rpc_handler)(struct weftlink_rpc_request *request, void *context);
+
+/**
+ * One of a server's methods.
+ */
+typedef struct weftlink_rpc_method {
+  /**
+   * Set this to `sizeof(weftlink_rpc_method)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * Its name.
+   */
+  const char *name;
+  /**
+   * Its handler.
+   */
+  weftlink_rpc_handler handler;
+  /**
+   * What the handler is given.
+   */
+  void *context;
+  /**
+   * If it is not 0, the handler runs on a worker and may block. Otherwise it runs on a polling
+   * thread, whose other calls wait meanwhile.
+   */
+  int on_workers;
+} weftlink_rpc_method;
+
+/**
+ * A server's methods and limits. Zeros are the defaults.
+ */
+typedef struct weftlink_rpc_service {
+  /**
+   * Set this to `sizeof(weftlink_rpc_service)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * An array.
+   */
+  const struct weftlink_rpc_method *methods;
+  /**
+   * Its length.
+   */
+  size_t method_count;
+  /**
+   * How many threads poll: 1.
+   */
+  size_t threads;
+  /**
+   * How many workers there are: one for each CPU.
+   */
+  size_t workers;
+  /**
+   * How many unanswered calls a client may have: 128.
+   */
+  size_t window;
+  /**
+   * How many a polling thread may have before it says WEFTLINK_ERROR_BUSY: 65,536.
+   */
+  size_t capacity;
+  /**
+   * The longest argument or reply: 1 MiB.
+   */
+  size_t max_message;
+} weftlink_rpc_service;
+
+/**
+ * What a handler can know of its call.
+ */
+typedef struct weftlink_rpc_details {
+  /**
+   * Set this to `sizeof(weftlink_rpc_details)`, so that later releases can add fields.
+   */
+  size_t size;
+  /**
+   * It lasts as long as the request, and may have any alignment.
+   */
+  const void *argument;
+  /**
+   * Its length.
+   */
+  size_t argument_bytes;
+  /**
+   * How many bytes the client has lent to pull from.
+   */
+  size_t input_bytes;
+  /**
+   * How many it has lent to push to.
+   */
+  size_t output_bytes;
+  /**
+   * A number for the connection, which no other in this process has.
+   */
+  uint64_t client;
+  /**
+   * How long the caller will still wait.
+   */
+  uint64_t time_left_ms;
+  /**
+   * Not 0 if nobody wants the reply any more.
+   */
+  int is_cancelled;
+} weftlink_rpc_details;
 
 /**
  * What has passed between this process and one rank. A collective counts as its messages.
@@ -1138,6 +1415,21 @@ typedef struct weftlink_rail_counters {
  * The handle belongs to the process that this one was forked from.
  */
 #define WEFTLINK_ERROR_FORKED 13
+
+/**
+ * A server is full or has just restarted, or a lock is taken. Nothing was done, so try again later.
+ */
+#define WEFTLINK_ERROR_BUSY 14
+
+/**
+ * The handler of a remote call has failed.
+ */
+#define WEFTLINK_ERROR_HANDLER 15
+
+/**
+ * A lease has been lost, or a lock server's object no longer exists.
+ */
+#define WEFTLINK_ERROR_GONE 16
 
 #ifdef __cplusplus
 extern "C" {
@@ -1688,6 +1980,103 @@ weftlink_result weftlink_kv_cancel(const struct weftlink_kv_transfer *transfer);
 weftlink_result weftlink_kv_transfer_free(struct weftlink_kv_transfer *transfer);
 
 /**
+ * Starts a lock server at "host:port". Port 0 is any. Of the options, which may be NULL, only
+ * `settings` counts.
+ */
+weftlink_result weftlink_lock_server_create(const struct weftlink_options *options,
+                                            const char *address,
+                                            const struct weftlink_lock_config *config,
+                                            struct weftlink_lock_server **server);
+
+/**
+ * Writes the server's "host:port" into `size` bytes.
+ */
+weftlink_result weftlink_lock_server_address(const struct weftlink_lock_server *server,
+                                             char *address,
+                                             size_t size);
+
+/**
+ * Shuts a lock server down, and frees it. NULL is ignored.
+ */
+weftlink_result weftlink_lock_server_free(struct weftlink_lock_server *server);
+
+/**
+ * Makes a client of the server at "host:port", or of all the shards, in order and separated by
+ * commas. It connects on first use. Of the options, which may be NULL, only `settings` counts.
+ */
+weftlink_result weftlink_lock_client_create(const struct weftlink_options *options,
+                                            const char *servers,
+                                            struct weftlink_lock_client **client);
+
+/**
+ * Frees a client that no other thread is using. Its leases and objects go on. NULL is ignored.
+ */
+weftlink_result weftlink_lock_client_free(struct weftlink_lock_client *client);
+
+/**
+ * Takes up to 256 locks, all or none, and gives a lease for each. The options may be NULL.
+ */
+weftlink_result weftlink_lock_acquire(const struct weftlink_lock_client *client,
+                                      const char *const *names,
+                                      size_t count,
+                                      const struct weftlink_lock_options *options,
+                                      struct weftlink_lock_lease **leases);
+
+/**
+ * The fencing token, which is above that of every earlier grant of the lock. It is 0 for NULL.
+ */
+uint64_t weftlink_lock_token(const struct weftlink_lock_lease *lease);
+
+/**
+ * For how many milliseconds nobody else can be granted the lock. It is 0 once the lease is lost.
+ */
+uint64_t weftlink_lock_time_left(const struct weftlink_lock_lease *lease);
+
+/**
+ * Makes a lease last for its whole length again. One that is lost is WEFTLINK_ERROR_GONE.
+ */
+weftlink_result weftlink_lock_renew(struct weftlink_lock_lease *lease);
+
+/**
+ * Releases these locks, frees their leases whatever the result, and sets each to NULL. One that had
+ * been lost is WEFTLINK_ERROR_GONE.
+ */
+weftlink_result weftlink_lock_release(struct weftlink_lock_lease **leases, size_t count);
+
+/**
+ * Opens the object of this name. If there is none, it is made with the value `initial`.
+ */
+weftlink_result weftlink_lock_object_open(const struct weftlink_lock_client *client,
+                                          const char *name,
+                                          uint64_t initial,
+                                          struct weftlink_lock_object **object);
+
+/**
+ * Adds to an object, and gives its old value. After its server's restart it is WEFTLINK_ERROR_GONE.
+ */
+weftlink_result weftlink_lock_object_fetch_add(const struct weftlink_lock_object *object,
+                                               uint64_t value,
+                                               uint64_t *old);
+
+/**
+ * Sets an object to `value` if it is `expected`, and gives its old value either way.
+ */
+weftlink_result weftlink_lock_object_compare_swap(const struct weftlink_lock_object *object,
+                                                  uint64_t expected,
+                                                  uint64_t value,
+                                                  uint64_t *old);
+
+/**
+ * Removes an object from its server, for every client. The handle still has to be freed.
+ */
+weftlink_result weftlink_lock_object_remove(const struct weftlink_lock_object *object);
+
+/**
+ * Frees the handle, and leaves the object at its server. NULL is ignored.
+ */
+weftlink_result weftlink_lock_object_free(struct weftlink_lock_object *object);
+
+/**
  * Allocates zeroed memory that the other ranks of this host can map. A large message sent from it
  * is copied once, by its receiver. It takes whole pages and a few system calls, so keep it.
  */
@@ -1839,6 +2228,114 @@ weftlink_result weftlink_shard(const struct weftlink_layout *layout,
  * The message of this thread's last failed call, or "". It lasts until the next one fails.
  */
 const char *weftlink_last_error(void);
+
+/**
+ * Connects to the server at "host:port". It needs that server's secret: WEFTLINK_SECRET, or else the
+ * user's key file. Of the options, which may be NULL, only `settings` counts.
+ */
+weftlink_result weftlink_rpc_client_create(const struct weftlink_options *options,
+                                           const char *server,
+                                           struct weftlink_rpc_client **client);
+
+/**
+ * Frees a client that no other thread is using. Its pending calls go on. NULL is ignored.
+ */
+weftlink_result weftlink_rpc_client_free(struct weftlink_rpc_client *client);
+
+/**
+ * Makes a call, and blocks until it has ended. With no outcome, the reply is dropped.
+ */
+weftlink_result weftlink_rpc_call(const struct weftlink_rpc_client *client,
+                                  const struct weftlink_rpc_invocation *invocation,
+                                  struct weftlink_rpc_outcome *outcome);
+
+/**
+ * Makes a one-way call, which has no input and no output, and returns once it has been sent.
+ */
+weftlink_result weftlink_rpc_send(const struct weftlink_rpc_client *client,
+                                  const struct weftlink_rpc_invocation *invocation);
+
+/**
+ * Starts a call, to be waited for or cancelled. It advances while any of its client's calls is
+ * waited for or tested.
+ */
+weftlink_result weftlink_rpc_start(const struct weftlink_rpc_client *client,
+                                   const struct weftlink_rpc_invocation *invocation,
+                                   struct weftlink_rpc_pending **pending);
+
+/**
+ * Makes progress without waiting, and says whether weftlink_rpc_wait() would return at once.
+ */
+weftlink_result weftlink_rpc_test(struct weftlink_rpc_pending *pending, int *is_done);
+
+/**
+ * Blocks until a call has ended, and frees `pending`. The outcome may be NULL.
+ */
+weftlink_result weftlink_rpc_wait(struct weftlink_rpc_pending *pending,
+                                  struct weftlink_rpc_outcome *outcome);
+
+/**
+ * The same without waiting: unless the call had ended, it fails as WEFTLINK_ERROR_ABANDONED.
+ */
+weftlink_result weftlink_rpc_cancel(struct weftlink_rpc_pending *pending,
+                                    struct weftlink_rpc_outcome *outcome);
+
+/**
+ * Starts a server at "host:port". Port 0 is any. Of the options, which may be NULL, only `settings`
+ * counts.
+ */
+weftlink_result weftlink_rpc_server_create(const struct weftlink_options *options,
+                                           const char *address,
+                                           const struct weftlink_rpc_service *service,
+                                           struct weftlink_rpc_server **server);
+
+/**
+ * Writes the server's "host:port" into `size` bytes.
+ */
+weftlink_result weftlink_rpc_server_address(const struct weftlink_rpc_server *server,
+                                            char *address,
+                                            size_t size);
+
+/**
+ * Refuses new calls, waits up to `grace_ms` for the replies to those that have come, and frees the
+ * server. After WEFTLINK_ERROR_TIMEOUT some have been cancelled, and their handlers may still be
+ * running. NULL is ignored.
+ */
+weftlink_result weftlink_rpc_server_free(struct weftlink_rpc_server *server, uint64_t grace_ms);
+
+/**
+ * Describes a call, as it is now.
+ */
+weftlink_result weftlink_rpc_describe(const struct weftlink_rpc_request *request,
+                                      struct weftlink_rpc_details *details);
+
+/**
+ * Fills a buffer from the client's input, from `offset` on, and blocks meanwhile.
+ */
+weftlink_result weftlink_rpc_pull(const struct weftlink_rpc_request *request,
+                                  size_t offset,
+                                  void *buffer,
+                                  size_t bytes);
+
+/**
+ * Writes to the client's output, from `offset` on, and blocks meanwhile.
+ */
+weftlink_result weftlink_rpc_push(const struct weftlink_rpc_request *request,
+                                  size_t offset,
+                                  const void *data,
+                                  size_t bytes);
+
+/**
+ * Answers a call with a copy of some host memory, and frees the request. It never blocks.
+ */
+weftlink_result weftlink_rpc_reply(struct weftlink_rpc_request *request,
+                                   const void *reply,
+                                   size_t bytes);
+
+/**
+ * Fails a call as WEFTLINK_ERROR_HANDLER, with this text, and frees the request.
+ */
+weftlink_result weftlink_rpc_fail(struct weftlink_rpc_request *request, const char *cause);
 
 /**
  * Reads the counters of this process's traffic with `rank`. It makes no progress.

@@ -45,6 +45,7 @@ fn a_stopped_server_is_a_timeout_and_serves_on_when_it_resumes() {
             true
         );
         assert_fails!(hasty.call_raw("echo", &input, &mut Vec::new()), Timeout, true);
+        assert_fails!(hasty.send_raw("echo", &input), Timeout, true);
         server.resume();
         assert!(counted(&client, Event::Noted) <= 1 && output == vec![0; 1 << 20]);
     });

@@ -36,8 +36,9 @@ impl<R> Call<R> {
     /// The call's own.
     pub fn wait(mut self) -> Result<R> {
         let mut reply = Vec::new();
-        let started = self.state.take().expect(OVER);
+        let started = self.state.clone().expect(OVER);
         let result = started.and_then(|started| self.owner.0.finish(started, &mut reply));
+        self.state = None;
         self.conclude(result.map(|()| reply))
     }
 

@@ -58,6 +58,8 @@ enum Stage {
     Queued,
     /// With this id.
     Sent(u32),
+    /// A one-way call with this id, whose argument may still be on its way.
+    Leaving(u32),
     Over,
 }
 
@@ -196,6 +198,7 @@ impl Calls {
         self.watch(key, ticket, Moving::Argument);
         if is_one_way {
             self.settle(key, Ok(Vec::new()));
+            self.entries[key].stage = Stage::Leaving(id);
         }
     }
 
@@ -264,9 +267,11 @@ impl Calls {
                 let place = self.queued.iter().position(|&queued| queued == key);
                 place.and_then(|place| self.queued.remove(place));
             }
-            (Stage::Sent(id), Some(line)) => {
-                self.window[wire::slot_of(id)].1 = None;
-                line.send(endpoint, Header::Cancel { id }, &mut Vec::new());
+            (Stage::Sent(id) | Stage::Leaving(id), Some(line)) => {
+                if let Some(slot) = self.window.get_mut(wire::slot_of(id)).filter(|it| it.0 == id) {
+                    slot.1 = None;
+                    line.send(endpoint, Header::Cancel { id }, &mut Vec::new());
+                }
             }
             _ => {}
         }
