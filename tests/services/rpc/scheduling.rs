@@ -42,9 +42,18 @@ fn a_client_with_one_call_does_not_wait_for_all_of_anothers() {
         for run_on in [RunOn::Poller, RunOn::Workers] {
             let Rig { server: _server, clients, steps, go, .. } =
                 rig(fabric, run_on, Config::new());
-            (0..100).for_each(|_| clients[0].send(STEP, &0).unwrap());
+            // Each has a thread, for a fabric may take no more while the server is held up.
+            let call = |who: u8, count| {
+                let client = clients[usize::from(who)].clone();
+                std::thread::spawn(move || {
+                    let calls = Vec::from_iter((0..count).map(|_| client.start(STEP, &who)));
+                    calls.into_iter().for_each(|call| call.wait().unwrap());
+                })
+            };
+            let many = call(0, 100);
             assert_eq!(steps.recv().unwrap(), 0);
-            clients[1].send(STEP, &1).unwrap();
+            std::thread::sleep(milliseconds(30));
+            let one = call(1, 1);
             let is_first_clients = |_: &u32| {
                 // The time for the other's call to arrive, on the slowest of backends.
                 std::thread::sleep(milliseconds(10));
@@ -54,7 +63,7 @@ fn a_client_with_one_call_does_not_wait_for_all_of_anothers() {
             let ahead = (0..100).take_while(is_first_clients).count();
             (0..101).for_each(|_| go.send(()).unwrap());
             assert!(ahead < 50, "{ahead} on {run_on:?}");
-            clients[0].call(PING, &()).unwrap();
+            many.join().and(one.join()).unwrap();
         }
     });
 }
