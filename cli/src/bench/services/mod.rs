@@ -37,6 +37,9 @@ pub(super) struct Services {
 /// Both ranks run it. It does this many operations, and gives the number of wrong results.
 type Work<'a> = Box<dyn FnMut(u64) -> Result<u64> + 'a>;
 
+/// Gives the backend that it has used, and its results.
+type Measure = fn(&Bench<'_>) -> Result<(String, Vec<Row>)>;
+
 struct Case<'a> {
     name: &'static str,
     /// What one operation moves.
@@ -61,12 +64,7 @@ impl Services {
         self.job.on_every_rank(|this| self.run(this, "lock", lock::measure))
     }
 
-    fn run(
-        &self,
-        this: &Rank,
-        name: &'static str,
-        measure: fn(&Bench<'_>) -> Result<(String, Vec<Row>)>,
-    ) -> Result<()> {
+    fn run(&self, this: &Rank, name: &'static str, measure: Measure) -> Result<()> {
         let world = &this.communicator()?;
         if world.size() != 2 {
             return Err(Error::Verdict(format!(

@@ -163,9 +163,8 @@ pub unsafe extern "C" fn weftlink_rpc_server_free(
 ) -> weftlink_result {
     boundary(|| {
         // SAFETY: it came from `weftlink_rpc_server_create`, and is not used again.
-        if server.is_null()
-            || unsafe { Box::from_raw(server) }.0.shutdown(Duration::from_millis(grace_ms))
-        {
+        let server = (!server.is_null()).then(|| unsafe { Box::from_raw(server) });
+        if server.is_none_or(|server| server.0.shutdown(Duration::from_millis(grace_ms))) {
             return Ok(());
         }
         Err(Failed::new(WEFTLINK_ERROR_TIMEOUT, "the server has shut down with calls unanswered"))

@@ -7,7 +7,7 @@ use weftlink_tracing::Origin;
 
 use super::ledger::Ledger;
 use super::objects::Objects;
-use super::table::{MOST_IN_ALL, Outcome, Table};
+use super::table::{MOST_IN_ALL, Outcome, Places, Table};
 use crate::lock::wire::{self, Head, Item, Operation, status};
 use crate::rpc::clock::{self, MILLISECOND, Time};
 use crate::rpc::{self, CallKey, ErrorKind, Handlers, Request};
@@ -47,7 +47,7 @@ impl Desk {
         operation: Operation,
         head: &Head,
         items: &[Item<'_>],
-    ) -> Result<Option<(Time, smallvec::SmallVec<[usize; 2]>)>, String> {
+    ) -> Result<Option<(Time, Places)>, String> {
         if head.shard != self.shard {
             let [[ours, of], [theirs, of_theirs]] =
                 [self.shard, head.shard].map(|it| it.map(u32::from));

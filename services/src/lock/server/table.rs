@@ -21,7 +21,7 @@ pub(super) const MOST_IN_ALL: usize = 1 << 20;
 const FEWEST_SWEPT: usize = 4096;
 const SWEEP_AT_MOST_EVERY: Time = 100 * MILLISECOND;
 
-type Places = SmallVec<[usize; 2]>;
+pub(super) type Places = SmallVec<[usize; 2]>;
 /// How long the request waited, and then a token for each lock.
 pub(super) type Grant = SmallVec<[u64; 4]>;
 
