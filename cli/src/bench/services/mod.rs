@@ -126,7 +126,8 @@ impl Bench<'_> {
     fn measure(&self, mut cases: Vec<Case<'_>>) -> Result<Vec<Row>> {
         let mut tallies = Vec::new();
         for case in &mut cases {
-            let (mut count, mut wrong) = (1, 0);
+            // Not 1, which would time the checking of bytes.
+            let (mut count, mut wrong) = (4, 0);
             // A rank may only have lost its core for a moment, so one long batch proves nothing.
             while self.time(case, count, &mut wrong)?.min(self.time(case, count, &mut wrong)?)
                 < BATCH_TIME / 2

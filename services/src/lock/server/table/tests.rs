@@ -80,7 +80,7 @@ fn random_requests_never_clash_or_pass_a_fair_one_and_all_are_answered() {
             table.on_alarm(now);
             beliefs.hear_all(now, &mut table);
         }
-        while let now @ ..NEVER = table.alarm() {
+        while let Some(now) = Some(table.alarm()).filter(|&alarm| alarm != NEVER) {
             table.on_alarm(now);
             beliefs.hear_all(now, &mut table);
         }
