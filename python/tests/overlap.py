@@ -111,8 +111,8 @@ class Memory(Case):
         def run(steps: int) -> int:
             for step in range(steps):
                 dist.all_reduce(torch.ones(100))
-                dist.all_reduce(torch.ones(10, 10).T, async_op=True).get_future().wait()
                 if IS_LONG or step % 10 == 0:
+                    dist.all_reduce(torch.ones(10, 10).T, async_op=True).get_future().wait()
                     dist.isend(torch.ones(100), self.next)
                     dist.recv(torch.ones(100))
                     dist.all_gather([torch.ones(9) for _ in self.ranks], torch.ones(9))

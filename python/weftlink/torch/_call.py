@@ -37,8 +37,12 @@ _OPS = {
 
 
 @functools.cache
-def plain_combination(dtype: torch.dtype, op: ReduceOp.RedOpType) -> Combination | None:
-    """There is none if the elements must first be scaled, or widened from 8 bits."""
+def plain_combination(dtype: torch.dtype, op_number: int) -> Combination | None:
+    """There is none if the elements must first be scaled, or widened from 8 bits.
+
+    The quickest way to a `ReduceOp`'s number is its hash.
+    """
+    op = ReduceOp.RedOpType(op_number)
     if op.name == "PREMUL_SUM" or _is_tiny_float(dtype):
         return None
     return combination(name_of(dtype), _OPS[op.name])
@@ -86,7 +90,7 @@ class Call(Task):
     def operands(self, tensors: Sequence[Tensor], op: ReduceOp) -> tuple[list[Tensor], Combination]:
         """The inputs of a reduction, as they are to be combined."""
         dtype, operands = tensors[0].dtype, [self.read(tensor) for tensor in tensors]
-        if (how := plain_combination(dtype, op.op)) is not None:
+        if (how := plain_combination(dtype, hash(op))) is not None:
             return operands, how
         if _is_tiny_float(dtype):
             operands = [operand.float() for operand in operands]
@@ -161,8 +165,9 @@ class Call(Task):
             if (request := self.group._native.collective(*planned, owner, self._timeout)) is not None:
                 self.requests.append(request)
         if not self._is_async:
-            self.wait()
-            return Work(list(outputs))
+            if self.requests or self.steps:
+                self.wait()
+            return ENDED
         return self.leave(outputs)
 
     def leave(self, outputs: Sequence[Tensor]) -> Work:
@@ -171,6 +176,7 @@ class Call(Task):
             self.watch()
         work = Work(list(outputs), self)
         work._is_collective = bool(self._collectives)
+        work._lacks_core = self.group._lacks_core
         self.group._note(self, work._is_collective)
         return work
 

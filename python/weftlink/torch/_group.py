@@ -7,6 +7,7 @@ renamed them, or because its C++ looks for another name than its Python does.
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.autograd import profiler
 
 from .. import _native
 from .._buffers import NOTHING, check_tag
@@ -28,8 +30,8 @@ from . import _collectives as collectives
 from . import _sparse
 from ._call import Call, plain_combination
 from ._overloads import Options, method
-from ._tensors import has_memory, span
-from ._work import Work, seconds, wait_for_hook
+from ._tensors import plain_span, span
+from ._work import ENDED, Work, seconds, wait_for_hook
 
 Item = TypeVar("Item")
 Tensors = Sequence[Tensor]
@@ -45,6 +47,12 @@ def _pairs(outputs: Sequence[Item], inputs: Tensors) -> zip[tuple[Item, Tensor]]
     if len(outputs) != len(inputs):
         raise ValueError(f"a coalesced call has {len(inputs)} inputs, but {len(outputs)} outputs")
     return zip(outputs, inputs, strict=True)
+
+
+def _lacks_core(native: _native.Communicator) -> bool:
+    """Whether a transfer is nothing but work for the cores, and all of those compute."""
+    is_busy = native.size * torch.get_num_threads() >= len(os.sched_getaffinity(0))
+    return is_busy and all(native.backend(rank) in ("shm", "self") for rank in range(native.size))
 
 
 def group_of(group: dist.ProcessGroup | None) -> ProcessGroup:
@@ -68,6 +76,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._collectives: weakref.WeakSet[Task] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._coalesced: list[Task] | None = None
+        self._lacks_core = _lacks_core(native)
         self._sparse_calls = itertools.count()
         close_at_exit(self)
 
@@ -75,26 +84,26 @@ class ProcessGroup(dist.ProcessGroup):
         """The name of Weftlink's backend that carries messages to a rank of this group, such as "shm"."""
         return self._native.backend(rank)
 
-    @method("all_reduce", c10d.AllreduceOptions, (1,), ("op",))
-    def allreduce(self, tensors: Tensors, opts: Options) -> Work:
-        tensor, op = _only(tensors), opts.reduceOp
-        # A short cut for the call whose latency matters most.
+    def allreduce(self, tensors: Tensors, *rest: Options, **keywords: object) -> Work:
+        """A short cut for the call whose latency matters most: a blocking one, on a plain tensor."""
         if (
-            not opts.asyncOp
-            and type(tensor) is Tensor
-            and tensor.is_cpu
-            and tensor.layout is torch.strided
-            and tensor.is_contiguous()
-            and not (tensor.is_neg() or tensor.is_conj() or tensor.is_nested)
-            and has_memory(tensor)
-            and (how := plain_combination(tensor.dtype, op.op)) is not None
+            len(rest) == 1
+            and type(opts := rest[0]) is c10d.AllreduceOptions
+            and not (opts.asyncOp or keywords or profiler._is_profiler_enabled)
+            and type(tensors) is list
+            and len(tensors) == 1
+            and (whole := plain_span(tensor := tensors[0])) is not None
+            and (how := plain_combination(tensor.dtype, hash(opts.reduceOp))) is not None
         ):
             wait_for_hook()
-            whole = span(tensor)
             self._native.collective("allreduce", whole, whole, how, 0, None, seconds(opts.timeout))
-            return Work([tensor])
-        call = Call(self, opts)
-        (_sparse.all_reduce if tensor.is_sparse else collectives.all_reduce)(call, tensor, op)
+            return ENDED
+        return self._allreduce(tensors, *rest, **keywords)
+
+    @method("all_reduce", c10d.AllreduceOptions, (1,), ("op",))
+    def _allreduce(self, tensors: Tensors, opts: Options) -> Work:
+        call, tensor = Call(self, opts), _only(tensors)
+        (_sparse.all_reduce if tensor.is_sparse else collectives.all_reduce)(call, tensor, opts.reduceOp)
         return call.run(tensors)
 
     @method("all_reduce_coalesced", c10d.AllreduceCoalescedOptions, (1,), ("op",))

@@ -30,8 +30,24 @@ def is_dense(tensor: Tensor) -> bool:
     return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
 
 
+def plain_span(tensor: Tensor) -> Span | None:
+    """The bytes of an ordinary dense tensor on the CPU, found in as few steps as can be."""
+    if (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor.is_conj() or tensor.is_nested or tensor.is_quantized)
+        and (length := tensor.nbytes) + tensor.storage_offset() * tensor.itemsize <= tensor.untyped_storage().nbytes()
+    ):
+        return tensor.data_ptr(), length
+    return None
+
+
 def checked(tensor: Tensor) -> Tensor:
     """An alias that keeps its memory, whatever the program then does to the tensor itself."""
+    if plain_span(tensor) is not None:
+        return tensor.detach()
     if not isinstance(tensor, Tensor):
         raise TypeError(f"a tensor is needed, and not {type(tensor).__name__}")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -42,15 +58,11 @@ def checked(tensor: Tensor) -> Tensor:
         raise TypeError("only all_reduce takes a sparse tensor, in COO, and no call takes a nested or quantised one")
     if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(f"a tensor is on {tensor.device}, but must be on the CPU or a CUDA device")
-    if tensor.numel() and not has_memory(tensor):
+    # FSDP frees a storage under its tensors.
+    needed = (tensor.storage_offset() + extent(tensor)) * tensor.itemsize
+    if tensor.numel() and needed > tensor.untyped_storage().nbytes():
         raise ValueError("a tensor's storage has been freed or shrunk")
     return tensor.detach()
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """FSDP frees a storage under its tensors. It must have elements."""
-    count = tensor.numel() if tensor.is_contiguous() else extent(tensor)
-    return bool((tensor.storage_offset() + count) * tensor.itemsize <= tensor.untyped_storage().nbytes())
 
 
 def extent(tensor: Tensor) -> int:

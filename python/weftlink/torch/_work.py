@@ -14,6 +14,10 @@ from torch.autograd import profiler
 from .._tasks import Several, Task
 from . import _ctrl_c
 
+# With no core to spare, a bucket moves sooner if the backward pass pauses: the ranks' threads then run at the same
+# time. The pause has to end, for another rank may need this one to go on before it can start that bucket.
+LONGEST_PAUSE = 0.1
+
 
 class _Hook(threading.local):
     """The last call whose future a Python hook has taken in this thread's backward pass."""
@@ -27,16 +31,16 @@ _hook = _Hook()
 def wait_for_hook() -> None:
     """A hook such as PowerSGD starts more collectives from its future's callbacks. They have to come before the
     next bucket's on every rank, and not on some ranks after it."""
-    task, _hook.task = _hook.task, None
-    if task is not None and task.error is None and torch._C._current_graph_task_id() != -1:
-        task.wait()
+    if (task := _hook.task) is not None:
+        _hook.task = None
+        if task.error is None and torch._C._current_graph_task_id() != -1:
+            task.wait()
 
 
-def _is_called_by_hook() -> bool:
+def _is_called_from_python() -> bool:
     # DDP's own hook is in C++, so the nearest Python frame is the one that began the backward pass, if any.
     caller = sys._getframe(1).f_back
-    is_in_backward = torch._C._current_graph_task_id() != -1
-    return is_in_backward and caller is not None and caller.f_globals.get("__name__") != "torch.autograd.graph"
+    return caller is not None and caller.f_globals.get("__name__") != "torch.autograd.graph"
 
 
 def seconds(timeout: timedelta | None) -> float | None:
@@ -57,10 +61,10 @@ class Work(dist.Work):
 
     _future: torch.futures.Future | None = None
     _source: list[int] | None = None
-    _is_collective = False
+    _is_collective = _lacks_core = False
 
     def __init__(self, outputs: list[Tensor], task: Task | Several | None = None) -> None:
-        super().__init__()
+        dist.Work.__init__(self)
         self._outputs, self._task = outputs, task
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -113,7 +117,16 @@ class Work(dist.Work):
         # An exception from a callback fails one for C++ too.
         self._future = future.then(torch.futures.Future.value)
         _ctrl_c.guard(self._task)
-        if self._is_collective and _is_called_by_hook():
-            _hook.task = self._task
         self._task.watch(partial(_settle, future, self._task, self._outputs))
+        if self._is_collective and torch._C._current_graph_task_id() != -1:
+            if _is_called_from_python():
+                _hook.task = self._task
+            if self._lacks_core:
+                ended = threading.Event()
+                self._task.watch(ended.set)
+                ended.wait(LONGEST_PAUSE)
         return self._future
+
+
+# What every blocking call gives. Nothing reads its outputs, since NCCL gives no work at all for one.
+ENDED = Work([])
