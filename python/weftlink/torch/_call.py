@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 from .._buffers import NOTHING, Span, are_apart, can_share, combination
 from .._tasks import Task
 from ._tensors import checked, dense, is_dense, name_of, span, wait_for_kernels
-from ._work import Work, seconds, wait_for_hook
+from ._work import ENDED, Work, seconds, wait_for_hook
 
 if TYPE_CHECKING:
     from ._group import ProcessGroup
