@@ -114,7 +114,7 @@ class Memory(Case):
                 if IS_LONG or step % 10 == 0:
                     dist.all_reduce(torch.ones(10, 10).T, async_op=True).get_future().wait()
                     dist.isend(torch.ones(100), self.next)
-                    dist.recv(torch.ones(100))
+                    dist.irecv(torch.ones(100)).wait()
                     dist.all_gather([torch.ones(9) for _ in self.ranks], torch.ones(9))
             return resident_bytes()
 

@@ -36,7 +36,8 @@ class Results(unittest.TestCase):
         fork_ranks(2, lambda _: run_modules(modules), WEFTLINK_BACKEND="ofi", FI_PROVIDER="tcp")
 
     def test_memory(self) -> None:
-        fork_ranks(2, lambda _: run_modules(["overlap.Memory"]))
+        # On a busy machine, each step of two ranks waits for a time slice.
+        fork_ranks(2 if IS_LONG else 1, lambda _: run_modules(["overlap.Memory"]))
 
     def test_device_memory(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
