@@ -176,7 +176,6 @@ class Call(Task):
             self.watch()
         work = Work(list(outputs), self)
         work._is_collective = bool(self._collectives)
-        work._lacks_core = self.group._lacks_core
         self.group._note(self, work._is_collective)
         return work
 

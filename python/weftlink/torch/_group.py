@@ -7,7 +7,6 @@ renamed them, or because its C++ looks for another name than its Python does.
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -49,12 +48,6 @@ def _pairs(outputs: Sequence[Item], inputs: Tensors) -> zip[tuple[Item, Tensor]]
     return zip(outputs, inputs, strict=True)
 
 
-def _lacks_core(native: _native.Communicator) -> bool:
-    """Whether a transfer is nothing but work for the cores, and all of those compute."""
-    is_busy = native.size * torch.get_num_threads() >= len(os.sched_getaffinity(0))
-    return is_busy and all(native.backend(rank) in ("shm", "self") for rank in range(native.size))
-
-
 def group_of(group: dist.ProcessGroup | None) -> ProcessGroup:
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, ProcessGroup):
@@ -76,7 +69,6 @@ class ProcessGroup(dist.ProcessGroup):
         self._collectives: weakref.WeakSet[Task] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._coalesced: list[Task] | None = None
-        self._lacks_core = _lacks_core(native)
         self._sparse_calls = itertools.count()
         close_at_exit(self)
 

@@ -14,10 +14,6 @@ from torch.autograd import profiler
 from .._tasks import Several, Task
 from . import _ctrl_c
 
-# With no core to spare, a bucket moves sooner if the backward pass pauses: the ranks' threads then run at the same
-# time. The pause has to end, for another rank may need this one to go on before it can start that bucket.
-LONGEST_PAUSE = 0.1
-
 
 class _Hook(threading.local):
     """The last call whose future a Python hook has taken in this thread's backward pass."""
@@ -61,7 +57,7 @@ class Work(dist.Work):
 
     _future: torch.futures.Future | None = None
     _source: list[int] | None = None
-    _is_collective = _lacks_core = False
+    _is_collective = False
 
     def __init__(self, outputs: list[Tensor], task: Task | Several | None = None) -> None:
         dist.Work.__init__(self)
@@ -118,13 +114,8 @@ class Work(dist.Work):
         self._future = future.then(torch.futures.Future.value)
         _ctrl_c.guard(self._task)
         self._task.watch(partial(_settle, future, self._task, self._outputs))
-        if self._is_collective and torch._C._current_graph_task_id() != -1:
-            if _is_called_from_python():
-                _hook.task = self._task
-            if self._lacks_core:
-                ended = threading.Event()
-                self._task.watch(ended.set)
-                ended.wait(LONGEST_PAUSE)
+        if self._is_collective and torch._C._current_graph_task_id() != -1 and _is_called_from_python():
+            _hook.task = self._task
         return self._future
 
 
