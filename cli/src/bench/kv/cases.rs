@@ -213,7 +213,7 @@ impl<B: DerefMut<Target = [u8]>> Case for Message<'_, B> {
     }
 
     fn prepare(&mut self, pattern: Pattern) -> Result<()> {
-        if self.world.rank() % 2 == 0 {
+        if self.world.rank().is_multiple_of(2) {
             fill(&mut self.buffer, contents(pattern, (self.world.rank() / 2, 0)));
         }
         Ok(())

@@ -154,8 +154,8 @@ unsafe extern "C" fn weftlink_dpu_poll(context: *mut weftlink_dpu, waits: c_int)
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn weftlink_dpu_exit(context: *mut weftlink_dpu) -> c_int {
-    // SAFETY: the caller passes a live context, or null, and does not use it again.
     or_print("DPU_Exit", 1, || {
+        // SAFETY: the caller passes a live context, or null, and does not use it again.
         unsafe { free(required("the context", context)?.as_ptr()) }.map(|()| 0)
     })
 }

@@ -82,8 +82,8 @@ impl Queue {
             self.last_cookie = self.last_cookie % c_int::MAX + 1;
         }
         // SAFETY: the caller's promise.
-        self.slots[index] =
-            Slot { cookie: self.last_cookie, state: State::Running(unsafe { planned.start() }) };
+        let state = State::Running(unsafe { planned.start() });
+        self.slots[index] = Slot { cookie: self.last_cookie, state };
         Ok(index)
     }
 
