@@ -13,7 +13,7 @@ static TARGET: LazyLock<Target> = LazyLock::new(|| {
         weftlink_collectives::fuzz::DECODERS,
         weftlink_nccl::fuzz::DECODERS,
         weftlink_offload::fuzz::DECODERS,
-    weftlink_services::fuzz::DECODERS,
+        weftlink_services::fuzz::DECODERS,
         weftlink_transport_ofi::fuzz::DECODERS,
         weftlink_transport_shm::fuzz::DECODERS,
         weftlink_transport_tcp::fuzz::DECODERS,
