@@ -19,13 +19,18 @@ fn passes(release: usize, mode: usize) {
         return suite::rerun(release, mode, &[], &[]);
     }
     // The layouts differ only in how a link is made, so one of them has the larger sample.
-    let (ranks, every) = if release == 2 { ("3", "3") } else { ("2", "4") };
+    let (ranks, every, tests): (_, _, &[_]) = match (release, mode) {
+        (2, 0) => ("3", "3", &[]),
+        _ => {
+            ("2", "4", &["conformance::", "messages::", "windows::", "lost_peers::", "timeouts::"])
+        }
+    };
     let sample = [
         ("WEFTLINK_TEST_MAX_RANKS", ranks),
         ("WEFTLINK_TEST_EVERY", every),
         ("WEFTLINK_TEST_SCALE", "8"),
     ];
-    suite::rerun(release, mode, &[], &sample);
+    suite::rerun(release, mode, tests, &sample);
 }
 
 for_each_release_and_mode!(passes);

@@ -67,16 +67,22 @@ fn an_all_to_all_ends_while_every_client_is_stopped() {
 }
 
 #[test]
-fn a_thread_serves_the_heap_while_the_caller_makes_no_call() {
+fn it_advances_on_the_heap_while_the_caller_makes_no_call() {
     for fabric in [Fabric::Shm, Fabric::Tcp] {
         Cast::new(2, 1, fabric).run(|client| {
-            let (offloaded, block) =
-                (client.offload(&client.world).unwrap(), scaled(1 << 20, 300_000));
-            let (input, output) = (noise(offloaded.rank() as u64, 2 * block), vec![0; 2 * block]);
+            let (offloaded, block) = (client.offload(&client.world).unwrap(), 1 << 19);
+            let (rank, mut memory) = (offloaded.rank(), vec![0u8; 5 * block]);
+            // Whole pages, for on URMA any other bytes wait for the caller.
+            let skipped = memory.as_ptr().align_offset(64 << 10);
+            let (input, output) = memory[skipped..][..4 * block].split_at_mut(2 * block);
+            input.copy_from_slice(&noise(rank as u64, 2 * block));
             let address = output.as_ptr().addr() as u64;
-            let request = offloaded.start(&Collective::alltoall(), (input, output));
-            wait_until_it_holds("self", address, &exchanged(offloaded.rank(), 2, block));
-            request.wait().0.unwrap();
+            let result = offloaded.scope(|scope| {
+                offloaded.start_in(scope, &Collective::alltoall(), (&*input, output))?;
+                wait_until_it_holds("self", address, &exchanged(rank, 2, block));
+                Ok(())
+            });
+            result.unwrap();
         });
     }
 }
