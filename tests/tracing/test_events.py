@@ -42,7 +42,25 @@ def window_events(benchmark: str, backend: str) -> list[Event]:
     return events(record(WEFTLINK, "bench", benchmark, "--backend", backend, *sizes), 2000)
 
 
+def tensor_events() -> list[Event]:
+    shape = ["--tokens=2", "--hidden=8", "--experts=4", "--top-k=2"]
+    return events(record(WEFTLINK, "bench", "moe", *shape), 5000)
+
+
+def lock_events() -> list[Event]:
+    """Those of remote calls too."""
+    script = '"$0" lock serve --state "$1" & until "$0" lock run name -- true; do sleep 0.1; done; kill $!; wait'
+    secret = "WEFTLINK_SECRET=sixteen characters or more"
+    return events(record("env", secret, "sh", "-c", script, WEFTLINK, new_path("state")))
+
+
 class Messages(unittest.TestCase):
+    def test_an_offload_server_shows_a_collective_and_its_reads_and_writes(self) -> None:
+        trace = events(record(WEFTLINK, "bench", "overlap", "-n", "1", "--max-bytes", "8"), 5000)
+        server = [event for event in trace if event.job == select(trace, "get_begin")[0].job]
+        self.assertTrue(select(server, "collective_begin", operation="alltoall", size=8))
+        self.assertTrue(select(server, "put_begin", size=8))
+
     def test_a_plain_shm_job_shows_at_least_twelve_kinds(self) -> None:
         self.assertGreaterEqual(len({event.name for event in events(mixed("shm"))}), 12)
 
@@ -52,6 +70,7 @@ class Messages(unittest.TestCase):
         listed = {name: ["job", "rank", *re.findall(r"\w+", fields)] for name, fields in rows}
         traces = [events(killed()), events(cut_rail()), *(events(mixed(backend)) for backend in BACKENDS)]
         traces += [window_events(benchmark, "shm") for benchmark in ("put", "get", "atomic")]
+        traces += [tensor_events(), lock_events()]
         self.assertEqual({event.name: list(event.fields) for trace in traces for event in trace}, listed)
 
     def test_the_nccl_plugins_events_carry_nccls_request(self) -> None:
