@@ -32,7 +32,8 @@ static weftlink_kv_peer connect_to_next(void) {
     BAD(weftlink_kv_connect(agent, &damaged, &peer), "not the ticket");
     OK(weftlink_kv_connect(agent, &tickets[next], &peer));
     OK(weftlink_kv_backend(agent, peer, backend, sizeof backend));
-    CHECK(!strcmp(backend, ranks == 1 ? "self" : getenv("WEFTLINK_BACKEND")));
+    const char *named = getenv("WEFTLINK_BACKEND");
+    CHECK(!strcmp(backend, ranks == 1 ? "self" : named ? named : "shm"));
     CHECK(expect(WEFTLINK_KV_CONNECTED, WEFTLINK_OK).peer != peer);
     return peer;
 }
