@@ -77,7 +77,13 @@ fn a_rank_that_dies_while_the_others_shrink_is_left_out_too() {
             } else if world.rank() == 3 {
                 side_channel::wait_for_exit(second);
             }
-            assert_consists_of(&world.shrink().unwrap(), &survivors);
+            let mut shrunk = world.shrink().unwrap();
+            // It has voted, and the leader may have decided before the fabric told of its end.
+            if shrunk.size() > survivors.len() {
+                assert_fails!(shrunk.barrier(), Error::PeerLost { .. }, format!("rank {second}"));
+                shrunk = shrunk.shrink().unwrap();
+            }
+            assert_consists_of(&shrunk, &survivors);
         });
     }
 }
