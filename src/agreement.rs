@@ -90,8 +90,8 @@ pub(crate) fn agree(
     let views: Vec<View> = views.into_iter().enumerate().map(read).collect::<Result<_>>()?;
     if let Some(rank) = views.iter().position(|view| view.tuning != views[0].tuning) {
         return Err(Error::Mismatch(format!(
-            "rank 0 and rank {rank} differ in WEFTLINK_ALGORITHMS or WEFTLINK_REPRODUCIBLE; \
-             give every rank the same"
+            "rank 0 and rank {rank} differ in WEFTLINK_ALGORITHMS, WEFTLINK_REPRODUCIBLE or \
+             WEFTLINK_TUNING; give every rank the same"
         )));
     }
     for theirs in views {

@@ -113,20 +113,23 @@ impl Chooser {
         all.filter(|named| named.algorithm.suits(&self.hosts)).map(describe).collect()
     }
 
-    /// The name of the algorithm to use, and whether a rule asked for it.
-    pub fn choice(&self, question: Question) -> (&'static str, bool) {
-        (self.choose(question).name, self.asked_for(question).is_some())
+    /// The name of the algorithm to use, and the setting that asked for it, if one did.
+    pub fn choice(&self, question: Question) -> (&'static str, Option<&'static str>) {
+        (self.choose(question).name, self.asked_for(question).map(|(_, setting)| setting))
     }
 
-    fn asked_for(&self, question: Question) -> Option<&'static Named> {
-        let Question { kind, len, .. } = question;
-        let size = len.saturating_mul(kind.blocks_in_size(self.hosts.ranks()));
-        let mut asked = self.tuning.asked_for(kind, size).map(|place| &algorithms::of(kind)[place]);
-        asked.find(|named| self.unable(named, question).is_none())
+    fn asked_for(&self, question: Question) -> Option<(&'static Named, &'static str)> {
+        let (Question { kind, len, .. }, ranks) = (question, self.hosts.ranks());
+        let size = len.saturating_mul(kind.blocks_in_size(ranks));
+        let asked = self.tuning.asked_for(kind, size).map(|place| (place, "WEFTLINK_ALGORITHMS"));
+        let measured = self.tuning.measured_for(kind, size, ranks).filter(|_| !question.is_mapped);
+        (asked.chain(measured.map(|place| (place, "WEFTLINK_TUNING"))))
+            .map(|(place, setting)| (&algorithms::of(kind)[place], setting))
+            .find(|(named, _)| self.unable(named, question).is_none())
     }
 
     pub(crate) fn choose(&self, question: Question) -> &'static Named {
-        if let Some(named) = self.asked_for(question) {
+        if let Some((named, _)) = self.asked_for(question) {
             return named;
         }
         let all = algorithms::of(question.kind);

@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use weftlink_engine::TuningFile;
 use weftlink_transport::settings::{SettingError, Settings, parse_bytes, parse_switch};
 
 use crate::call::{hash, letters};
@@ -15,6 +16,9 @@ const REPRODUCIBLE: &str = "WEFTLINK_REPRODUCIBLE";
 pub struct Tuning {
     is_reproducible: bool,
     rules: Vec<Rule>,
+    /// Those of a tuning file. They come after the user's, and hold only for what was measured.
+    measured: Vec<Rule>,
+    measured_ranks: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,15 +30,23 @@ struct Rule {
 }
 
 impl Tuning {
-    /// Reads `WEFTLINK_ALGORITHMS` and `WEFTLINK_REPRODUCIBLE`.
+    /// Reads `WEFTLINK_ALGORITHMS`, `WEFTLINK_REPRODUCIBLE` and `WEFTLINK_TUNING`.
     ///
     /// # Errors
-    /// If either is malformed.
+    /// If one is malformed.
     pub fn from_settings(settings: &Settings) -> Result<Self, SettingError> {
         let is_reproducible =
             settings.parse(REPRODUCIBLE, "on or off", parse_switch)?.unwrap_or(false);
         let rules = settings.text(ALGORITHMS)?.unwrap_or_default();
-        Self::default().reproducible(is_reproducible).algorithms(rules)
+        let mut tuning = Self::default().reproducible(is_reproducible).algorithms(rules)?;
+        if let Some(file) = TuningFile::named_by(settings)?.filter(|it| !it.algorithms.is_empty()) {
+            let refuse =
+                |rule, due| TuningFile::refusal(settings, format!("{rule:?} must be {due}"));
+            let read = |rule: String| Rule::read(&rule).map_err(|due| refuse(rule, due));
+            tuning.measured = file.algorithms.into_iter().map(read).collect::<Result<_, _>>()?;
+            tuning.measured_ranks = file.ranks;
+        }
+        Ok(tuning)
     }
 
     /// Whether a floating-point reduction gives the same bits on every rank, run, backend,
@@ -64,8 +76,17 @@ impl Tuning {
 
     /// The algorithms that rules ask for at this size, by their places among the kind's.
     pub(crate) fn asked_for(&self, kind: Kind, size: usize) -> impl Iterator<Item = usize> {
-        let covers = move |rule: &&Rule| rule.kind == kind && rule.sizes.contains(&size);
-        self.rules.iter().filter(covers).map(|rule| rule.algorithm)
+        covering(&self.rules, kind, size)
+    }
+
+    /// The same for what has been measured to be the fastest on heap memory.
+    pub(crate) fn measured_for(
+        &self,
+        kind: Kind,
+        size: usize,
+        ranks: usize,
+    ) -> impl Iterator<Item = usize> {
+        covering(if ranks == self.measured_ranks { &self.measured } else { &[] }, kind, size)
     }
 
     /// What ranks compare.
@@ -74,8 +95,14 @@ impl Tuning {
         let words = |rule: &Rule| {
             [rule.kind as usize, rule.algorithm, *rule.sizes.start(), *rule.sizes.end()]
         };
-        hash(self.rules.iter().flat_map(words).chain([self.is_reproducible.into()]))
+        let rules = self.rules.iter().chain(&self.measured).flat_map(words);
+        hash(rules.chain([self.is_reproducible.into(), self.rules.len(), self.measured_ranks]))
     }
+}
+
+fn covering(rules: &[Rule], kind: Kind, size: usize) -> impl Iterator<Item = usize> {
+    let covers = move |rule: &&Rule| rule.kind == kind && rule.sizes.contains(&size);
+    rules.iter().filter(covers).map(|rule| rule.algorithm)
 }
 
 impl Rule {

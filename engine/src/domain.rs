@@ -2,13 +2,14 @@ use std::sync::Arc;
 
 use weftlink_bootstrap::Secret;
 use weftlink_memory::PinningLimits;
-use weftlink_transport::settings::parse_switch;
+use weftlink_transport::settings::{parse_bytes, parse_switch};
 use weftlink_transport::{
     Backend, CostLine, Device, ErrorKind, MAX_DEVICES, Options, Ports, Transport, Usage,
     check_listed_devices, choose_devices,
 };
 
 use crate::endpoint::{GpuDirect, RailSettings};
+use crate::tuning_file::tuned;
 use crate::{Endpoint, Environment, Error, Result};
 
 /// The backends that a process uses, and the secret that its peers must know.
@@ -94,6 +95,7 @@ impl Domain {
     /// none works. [`Error::System`] if `WEFTLINK_DEVICES` lists only devices that do not exist.
     /// [`Error::Setting`].
     pub fn open(&self, options: &Options) -> Result<Endpoint> {
+        let options = &tuned(options)?;
         self.endpoint_on(self.open_backends(options)?, options)
     }
 
@@ -103,6 +105,7 @@ impl Domain {
     /// # Errors
     /// As for [`open`](Self::open).
     pub fn offers(&self, options: &Options) -> Result<Vec<Offer>> {
+        let options = &tuned(options)?;
         // So that a malformed setting shows now.
         self.endpoint_on(Vec::new(), options)?;
         let offers_of = |(backend, opened): OpenBackend| {
@@ -124,7 +127,7 @@ impl Domain {
     /// [`Error::UnknownBackend`], [`Error::BackendUnavailable`] if none of a backend's devices
     /// opens, or [`Error::Setting`].
     pub fn open_on(&self, offers: &[Offer], options: &Options) -> Result<Endpoint> {
-        let mut transports = Vec::<OpenBackend>::new();
+        let (options, mut transports) = (&tuned(options)?, Vec::<OpenBackend>::new());
         for Offer { backend: name, .. } in offers {
             if transports.iter().any(|(opened, _)| opened == name) {
                 continue;
@@ -154,7 +157,21 @@ impl Domain {
         };
         let backends = backends.into_iter().map(by_name).collect();
         let (secret, environment) = (self.secret.clone(), self.environment.clone());
-        Endpoint::new(backends, secret, rail_settings, pinning, gpu_direct, ports, environment)
+        let mut endpoint = Endpoint::new(
+            backends,
+            secret,
+            rail_settings,
+            pinning,
+            gpu_direct,
+            ports,
+            environment,
+        )?;
+        endpoint.config_mut().shortest_pulled = options.settings.parse(
+            "WEFTLINK_SHM_READ_FROM",
+            "a size, such as 1MiB",
+            parse_bytes,
+        )?;
+        Ok(endpoint)
     }
 
     fn open_backends(&self, options: &Options) -> Result<Vec<OpenBackend>> {

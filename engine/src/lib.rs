@@ -20,6 +20,7 @@ mod request;
 mod scope;
 mod selector;
 mod shared;
+mod tuning_file;
 mod window;
 mod wire;
 
@@ -38,5 +39,6 @@ pub use request::{Completion, OwnedBuffer, Request};
 pub use scope::{Scope, ScopedDeviceReceive, ScopedReceive, ScopedRequest};
 pub use selector::{Any, Source, Tag};
 pub use shared::{Guard, Progress, SharedEndpoint, Task, interruptible};
+pub use tuning_file::TuningFile;
 pub use weftlink_memory::device::Vendor;
 pub use window::{Window, WindowBuilder};

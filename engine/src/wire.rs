@@ -164,7 +164,9 @@ pub(crate) struct Offer {
     pub(crate) op: u64,
     pub(crate) len: usize,
     /// How much follows at once, without being asked for.
-    pub(crate) eager: usize,
+    pub(crate) eager: u32,
+    /// 1 if the sender does nothing but poll until the message has gone.
+    pub(crate) is_attended: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -33,6 +33,8 @@ struct Live {
     len: usize,
     /// False once some of its pages have been made private.
     is_shared: bool,
+    /// Peers have it mapped for good, so none of its pages may be made private.
+    is_kept_shared: bool,
 }
 
 impl Arena {
@@ -114,7 +116,10 @@ impl Allocation {
             )
         };
         let address = NonNull::new(address.map_err(failed)?.cast()).expect("mmap gives no null");
-        arena.live.insert(address.addr().get(), Live { part, len, is_shared: true });
+        arena.live.insert(
+            address.addr().get(),
+            Live { part, len, is_shared: true, is_kept_shared: false },
+        );
         Ok(Self { address, mapped_len })
     }
 
@@ -156,12 +161,27 @@ pub fn kind_of(address: *const u8, len: usize) -> MemoryKind<'static> {
     arena().as_ref().and_then(find).unwrap_or(MemoryKind::Host)
 }
 
-/// The part of some bytes of an [`Allocation`] that shares no page with any of its other bytes.
+/// Says that peers will go on using their mappings of the [`Allocation`] at an address.
+pub fn keep_shared(address: *const u8) {
+    if let Some(arena) = arena().as_mut()
+        && let Some((start, live)) = arena.live.range_mut(..=address.addr()).next_back()
+    {
+        live.is_kept_shared |= address.addr() - start < live.len;
+    }
+}
+
+/// The part of some bytes that [`make_private`] can take: it lies in an [`Allocation`], and shares no
+/// page with any of its other bytes.
 pub fn part_in_own_pages(bytes: *const [u8]) -> Range<usize> {
     let (page, end) = (rustix::param::page_size(), bytes.addr() + bytes.len());
     let arena = arena();
     let live = arena.as_ref().and_then(|arena| arena.shared_from(bytes.addr()));
-    let is_last = live.is_some_and(|(start, live)| start + live.len == end);
+    let Some((start, live)) =
+        live.filter(|(start, live)| !live.is_kept_shared && end <= start + live.len)
+    else {
+        return 0..0;
+    };
+    let is_last = start + live.len == end;
     let (first, end) =
         (bytes.addr().next_multiple_of(page), if is_last { end } else { end / page * page });
     if first < end { first - bytes.addr()..end - bytes.addr() } else { 0..0 }
@@ -256,6 +276,10 @@ mod tests {
         assert_eq!(part_in_own_pages(part(1, 3 * page + 4)), page - 1..3 * page - 1);
         assert_eq!(part_in_own_pages(part(page, 3 * page + 5)), 0..2 * page + 5);
         assert_eq!(part_in_own_pages(part(1, page + 1)), 0..0);
+        assert_eq!(part_in_own_pages(&vec![0; 3 * page][..]), 0..0);
+        let window = Allocation::new(page).unwrap();
+        keep_shared(window.as_ptr());
+        assert_eq!(part_in_own_pages(std::ptr::slice_from_raw_parts(window.as_ptr(), page)), 0..0);
 
         let (file, offset) = place(&allocation, 0, 1).unwrap();
         rustix::io::pwrite(file, &vec![1; 3 * page + 5], offset).unwrap();

@@ -8,7 +8,7 @@ use crate::Allocation;
 
 /// A slice in memory that the other ranks of this host can map.
 ///
-/// A large message sent from it is copied once, by its receiver. Each buffer takes whole pages and
+/// A large message to or from it is copied only once. Each buffer takes whole pages and
 /// a few system calls, so allocate it once and keep it.
 pub struct SharedBuffer<T> {
     allocation: Allocation,

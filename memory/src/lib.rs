@@ -7,6 +7,6 @@ mod cache;
 pub mod device;
 mod watch;
 
-pub use allocation::{Allocation, kind_of, make_private, part_in_own_pages};
+pub use allocation::{Allocation, keep_shared, kind_of, make_private, part_in_own_pages};
 pub use buffer::SharedBuffer;
 pub use cache::{PinningLimits, RegistrationCache};

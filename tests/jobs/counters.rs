@@ -63,10 +63,10 @@ fn queues_show_their_depths() {
 #[test]
 fn a_registration_and_a_read_are_counted() {
     Job::new(2, Fabric::Shm).run(|world| {
-        let mut buffer = SharedBuffer::<u8>::zeroed(1 << 20).unwrap();
+        let buffer = SharedBuffer::<u8>::zeroed(1 << 20).unwrap();
         world.barrier().unwrap();
         if world.rank() == 1 {
-            world.recv(&mut buffer, 0, 0).unwrap();
+            world.recv(&mut vec![0u8; 1 << 20], 0, 0).unwrap();
             // It reads the message, and the sender does not see that on the rail.
             assert!(world.counters(0).unwrap().rails[0].bytes_received > 1 << 20);
             return;

@@ -23,6 +23,7 @@ mod faults;
 mod flow_control;
 mod kv;
 mod lost_peers;
+mod mapped;
 mod messages;
 mod mismatches;
 mod offload;

@@ -9,7 +9,7 @@ use crate::harness::{
 
 /// Each side of: a ring slot, a fragment (chaos, shm and TCP), the eager limit, and the length from
 /// which TCP writes.
-const EDGES: [usize; 9] = [0, 32, 96, 1024, 4096, 32 << 10, 128 << 10, 256 << 10, 768 << 10];
+const EDGES: [usize; 9] = [0, 32, 96, 1024, 4096, 16 << 10, 128 << 10, 256 << 10, 768 << 10];
 
 fn every_length() -> impl Iterator<Item = usize> {
     EDGES.into_iter().flat_map(|edge| [edge, edge + 1]).chain([
@@ -84,7 +84,7 @@ fn a_message_in_shared_memory_needs_nothing_more_of_its_sender() {
             side_channel::wait_for("received");
             request.wait().0.unwrap();
         } else {
-            let mut buffer = vec![0; message.len()];
+            let mut buffer = Guarded::new(message.len(), Memory::Shared);
             world.recv(&mut buffer, 0, 0).unwrap();
             side_channel::announce("received");
             assert_same(&buffer, &message, "the message");

@@ -14,10 +14,12 @@ mod mapping;
 mod one_sided;
 mod prefetch;
 mod ring;
+mod roster;
 mod socket;
 mod sync;
 mod transport;
 mod wake;
+mod window;
 
 use weftlink_transport::{Backend, Device, Options, Result, Transport, Usage};
 

@@ -12,7 +12,8 @@ use weftlink_transport::{Error, ErrorKind, Header, Post, Result};
 
 use crate::grant::{GRANTS, Grant, Terms};
 use crate::mapping::Mapping;
-use crate::ring::{Consumer, Producer, RecordKind, Ring};
+use crate::ring::{Arrival, Consumer, Producer, RecordKind, Ring};
+use crate::roster::Activity;
 use crate::socket::{self, Heard, Packet};
 use crate::sync::{Padded, asymmetric};
 use crate::wake::{self, WakeState};
@@ -92,6 +93,7 @@ pub(crate) struct Link {
     pub(crate) theirs: HalfRef,
     pub(crate) consumer: Consumer,
     producer: Producer,
+    pub(crate) activity: Activity,
     light_fence: bool,
     /// The last push found no room.
     blocked: bool,
@@ -115,7 +117,11 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(socket: socket::Socket, segment: Segment, accepted: bool) -> Result<Self> {
+    pub(crate) fn new(
+        socket: socket::Socket,
+        (segment, window): (Segment, u32),
+        accepted: bool,
+    ) -> Result<Self> {
         let segment = Arc::new(segment);
         let ours = HalfRef::new(&segment, accepted);
         ours.grants_address.0.store(ours.grants.as_ptr().expose_provenance() as u64, Release);
@@ -123,7 +129,8 @@ impl Link {
             ours,
             theirs: HalfRef::new(&segment, !accepted),
             consumer: Consumer::default(),
-            producer: Producer::default(),
+            producer: Producer::new(window),
+            activity: Activity::default(),
             light_fence: asymmetric::available(),
             blocked: false,
             taken_awake: 0,
@@ -155,16 +162,26 @@ impl Link {
     pub(crate) unsafe fn push(
         &mut self,
         kind: RecordKind,
-        header: &Header,
-        payload: &[u8],
+        message: (&Header, &[u8]),
+        is_paced: bool,
     ) -> Post {
         // SAFETY: this end alone produces into its half, and the caller vouches for the length.
-        self.blocked = !unsafe { self.producer.push(&self.ours.ring, kind, header, payload) };
+        self.blocked = !unsafe { self.producer.push(&self.ours.ring, kind, message, is_paced) };
         if self.blocked {
             return Post::Busy;
         }
         self.wake_peer(wake::MESSAGE);
         Post::Done
+    }
+
+    #[inline(always)]
+    pub(crate) fn peek(&mut self) -> Option<Arrival> {
+        self.consumer.peek(&self.theirs.ring)
+    }
+
+    /// The records that have passed either way. It wraps.
+    pub(crate) fn count(&self) -> u32 {
+        self.producer.count().wrapping_add(self.consumer.count())
     }
 
     pub(crate) fn has_free_slot(&mut self) -> bool {
@@ -201,7 +218,7 @@ impl Link {
     pub(crate) fn has_work(&mut self) -> bool {
         let unblocked = self.blocked && self.producer.gained_room(&self.ours.ring);
         self.blocked &= !unblocked;
-        unblocked || self.consumer.peek(&self.theirs.ring).is_some()
+        unblocked || self.peek().is_some()
     }
 
     /// Reads what waits on the socket, and returns why the link has ended, if it has.

@@ -3,13 +3,13 @@
 //! Memory in a memfd is mapped by the peer, who can then do anything with it. Other memory can
 //! only be read, with `process_vm_readv`: a write of that kind could not be revoked.
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
 use bytemuck::{Pod, Zeroable};
+use foldhash::HashMap;
 use weftlink_transport::{
     Access, Error, ErrorKind, Key, LinkId, Local, Memory, MemoryKind, RegionId, Remote, RemoteId,
     Result,
@@ -79,9 +79,9 @@ impl Registry {
         let last_serial = u64::from_le_bytes(crate::address::random()?) >> 1;
         Ok(Self {
             last_serial,
-            regions: HashMap::new(),
-            imports: HashMap::new(),
-            files: HashMap::new(),
+            regions: HashMap::default(),
+            imports: HashMap::default(),
+            files: HashMap::default(),
         })
     }
 
@@ -252,7 +252,11 @@ impl Import {
         match self.mapped() {
             // SAFETY: the caller's promise. The ranges overlap only if the owner is this process.
             Some(start) => unsafe {
-                local.address.copy_from(start.as_ptr().add(offset), local.len)
+                weftlink_transport::copy::overlapping(
+                    start.as_ptr().add(offset),
+                    local.address,
+                    local.len,
+                )
             },
             None => {
                 if self.pull(offset, local.address, local.len)? != self.serial {

@@ -5,8 +5,11 @@
 //! one lies in a second ring of bytes, at a place that both ends work out from the lengths.
 //! Payloads never overwrite a slot's word, so nothing has to be cleared for the next lap.
 //!
+//! All of the ring of bytes is needed only while the consumer is away. Copies are faster within a
+//! *window* at its start that stays in the cache, so the producer starts again there when it can.
+//!
 //! Neither end uses a locked instruction, and the producer reads the consumer's position only
-//! when the ring looks full.
+//! when the ring looks full, or it is beyond the window.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -16,7 +19,7 @@ use crate::prefetch;
 use crate::sync::{AtomicU32, AtomicU64, Bytes, Padded};
 
 const SLOTS: u32 = if cfg!(loom) { 2 } else { 256 };
-const DATA_BYTES: u32 = if cfg!(loom) { 512 } else { 512 << 10 };
+pub(crate) const DATA_BYTES: u32 = if cfg!(loom) { 512 } else { 512 << 10 };
 /// Large enough for a copy to reach full speed, and small enough that both cores copy at once.
 pub(crate) const MAX_PAYLOAD: usize = if cfg!(loom) { 256 } else { 32 << 10 };
 
@@ -30,10 +33,12 @@ const BACKLOG: u32 = 3;
 const SLOT_BODY_BYTES: usize = 124;
 const INLINE_PAYLOAD: usize = SLOT_BODY_BYTES - HEADER_BYTES;
 
-// A slot's word: the lap, a flag, and the payload's length.
+// A slot's word: the lap, two flags, and the payload's length.
 const LAP_SHIFT: u32 = 24;
 const NOTIFICATION: u32 = 1 << 23;
-const LEN_MASK: u32 = NOTIFICATION - 1;
+/// The payload lies at the start of the ring of bytes.
+const RESTART: u32 = 1 << 22;
+const LEN_MASK: u32 = RESTART - 1;
 
 #[cfg_attr(test, derive(Default))]
 #[repr(C, align(128))]
@@ -76,6 +81,15 @@ impl Position {
         (self.slots / SLOTS + 1) & 0xff
     }
 
+    fn offset(self) -> u32 {
+        self.bytes % DATA_BYTES
+    }
+
+    /// The same place, but for the rest of the ring of bytes, which is skipped.
+    fn restarted(self) -> Self {
+        Self { bytes: self.bytes.wrapping_add(DATA_BYTES - self.offset()), ..self }
+    }
+
     /// Where a payload of at most `MAX_PAYLOAD` lies in the ring of bytes, and the position after
     /// its message. A payload never wraps: it starts again at the beginning.
     #[inline(always)]
@@ -85,9 +99,8 @@ impl Position {
             return (0, Self { slots, ..self });
         }
         let padded = (len as u32).next_multiple_of(64);
-        let until_end = DATA_BYTES - self.bytes % DATA_BYTES;
-        let start = self.bytes.wrapping_add(if padded > until_end { until_end } else { 0 });
-        ((start % DATA_BYTES) as usize, Self { slots, bytes: start.wrapping_add(padded) })
+        let start = if self.offset() + padded > DATA_BYTES { self.restarted() } else { self };
+        (start.offset() as usize, Self { slots, bytes: start.bytes.wrapping_add(padded) })
     }
 
     fn fits_after(self, consumed: Self) -> bool {
@@ -104,14 +117,20 @@ pub(crate) enum RecordKind {
     Notification,
 }
 
-#[derive(Default)]
 pub(crate) struct Producer {
     produced: Position,
     known_consumed: Position,
+    window: u32,
 }
 
 impl Producer {
-    /// Returns false if there is no room.
+    /// The window has room for two payloads or more.
+    pub(crate) fn new(window: u32) -> Self {
+        let start = Position::default();
+        Self { produced: start, known_consumed: start, window }
+    }
+
+    /// Returns false if there is no room. For a payload that `is_paced`, that is within the window.
     ///
     /// # Safety
     /// This is the ring's only producer, and the payload is at most `MAX_PAYLOAD`.
@@ -120,49 +139,93 @@ impl Producer {
         &mut self,
         ring: &Ring,
         kind: RecordKind,
-        header: &Header,
-        payload: &[u8],
+        (header, payload): (&Header, &[u8]),
+        is_paced: bool,
     ) -> bool {
-        let (offset, next) = self.produced.after(payload.len());
-        if !self.has_room_until(ring, next) {
+        let slot = self.produced.slot(ring);
+        let mut word = self.produced.lap() << LAP_SHIFT | payload.len() as u32;
+        word |= if kind == RecordKind::Notification { NOTIFICATION } else { 0 };
+        if payload.len() > INLINE_PAYLOAD {
+            // SAFETY: the caller's promise.
+            let Some(flag) = (unsafe { self.place(ring, payload, is_paced) }) else { return false };
+            word |= flag;
+        } else if self.has_free_slot(ring) {
+            // SAFETY: the consumer has released the slot, and the payload fits.
+            unsafe { slot.body.write(HEADER_BYTES, payload) };
+        } else {
             return false;
         }
-        let slot = self.produced.slot(ring);
-        // SAFETY: the consumer has released the slot and these bytes, and `after` keeps them
-        // within the ring.
-        unsafe {
-            if payload.len() <= INLINE_PAYLOAD {
-                slot.body.write(HEADER_BYTES, payload);
-            } else {
-                ring.data.write(offset, payload);
-            }
-            slot.body.write_header(header);
-        }
-        let flag = if kind == RecordKind::Notification { NOTIFICATION } else { 0 };
-        slot.word.store(self.produced.lap() << LAP_SHIFT | flag | payload.len() as u32, Release);
-        self.produced = next;
+        // SAFETY: as above.
+        unsafe { slot.body.write_header(header) };
+        slot.word.store(word, Release);
+        self.produced.slots = self.produced.slots.wrapping_add(1);
         // Taking a line from the consumer's core is slow, and stores wait for it in order.
         for ahead in WRITE_AHEAD {
-            prefetch::to_write(&ring.slots[(next.slots.wrapping_add(ahead) % SLOTS) as usize]);
+            let slot = self.produced.slots.wrapping_add(ahead) % SLOTS;
+            prefetch::to_write(&ring.slots[slot as usize]);
         }
         true
+    }
+
+    /// Puts a payload in the ring of bytes, if it and a slot have room, and gives that slot's flag.
+    ///
+    /// # Safety
+    /// As for [`push`](Self::push).
+    #[inline(never)]
+    unsafe fn place(&mut self, ring: &Ring, payload: &[u8], is_paced: bool) -> Option<u32> {
+        const LOOK_EVERY: u32 = MAX_PAYLOAD as u32;
+        let (offset, len) = (self.produced.offset(), payload.len() as u32);
+        let (mut start, mut flag) = (self.produced, 0);
+        if offset + len > self.window && (is_paced || offset % LOOK_EVERY + len >= LOOK_EVERY) {
+            self.look_at_consumer(ring);
+            let is_empty = self.known_consumed.slots == start.slots;
+            if is_empty || is_paced {
+                (start, flag) = (start.restarted(), RESTART);
+            }
+            if is_empty {
+                // What is skipped is free, though the consumer has yet to say so.
+                self.known_consumed = start;
+            }
+        }
+        let (offset, next) = start.after(payload.len());
+        if !self.has_room_until(ring, next) {
+            return None;
+        }
+        // SAFETY: the consumer has released these bytes, and `after` keeps them within the ring.
+        unsafe { ring.data.write(offset, payload) };
+        self.produced.bytes = next.bytes;
+        Some(flag)
+    }
+
+    #[inline(always)]
+    fn look_at_consumer(&mut self, ring: &Ring) {
+        let consumed = Position::load(&ring.consumed.0);
+        if consumed.slots != self.known_consumed.slots {
+            self.known_consumed = consumed;
+        }
     }
 
     #[inline(always)]
     fn has_room_until(&mut self, ring: &Ring, next: Position) -> bool {
         next.fits_after(self.known_consumed) || {
-            self.known_consumed = Position::load(&ring.consumed.0);
+            self.look_at_consumer(ring);
             next.fits_after(self.known_consumed)
         }
     }
 
+    #[inline(always)]
     pub(crate) fn has_free_slot(&mut self, ring: &Ring) -> bool {
         self.has_room_until(ring, self.produced.after(0).1)
     }
 
     /// Whether the consumer has released anything since a push last found no room.
     pub(crate) fn gained_room(&self, ring: &Ring) -> bool {
-        Position::load(&ring.consumed.0) != self.known_consumed
+        Position::load(&ring.consumed.0).slots != self.known_consumed.slots
+    }
+
+    /// It wraps.
+    pub(crate) fn count(&self) -> u32 {
+        self.produced.slots
     }
 }
 
@@ -209,6 +272,9 @@ impl Consumer {
         let len = ((arrival.0 & LEN_MASK) as usize).min(MAX_PAYLOAD);
         let slot = self.taken.slot(ring);
 
+        if arrival.0 & RESTART != 0 {
+            self.taken = self.taken.restarted();
+        }
         let offset;
         (offset, self.taken) = self.taken.after(len);
         self.backlog = self.backlog.saturating_add(1);
@@ -229,6 +295,11 @@ impl Consumer {
                 (header, ring.data.read(offset, len))
             }
         }
+    }
+
+    /// It wraps.
+    pub(crate) fn count(&self) -> u32 {
+        self.taken.slots
     }
 
     /// Gives the producer back the room of everything taken.

@@ -11,15 +11,17 @@ use slab::Slab;
 use weftlink_transport::{
     ACCEPTS_AT_ONCE, Access, Atomic, Attributes, Capabilities, CostLine, Error, ErrorKind, Event,
     HEADER_BYTES, Header, Key, LinkId, Local, Memory, MemoryKind, Options, Post, RegionId, Remote,
-    RemoteId, Result, SendOptions, Token, Transport, max_strangers,
+    RemoteId, Result, SendOptions, Token, Transport, copy, max_strangers,
 };
 
 use crate::address::Address;
 use crate::link::{Link, Segment};
 use crate::one_sided::{self, Registry};
 use crate::ring::{Arrival, MAX_PAYLOAD, RecordKind};
+use crate::roster::Roster;
 use crate::socket::{self, Heard};
 use crate::wake;
+use crate::window::window;
 
 /// An end that takes this many records without sleeping is busy enough to spare its peer fences.
 const BUSY_RECORDS: u32 = 128;
@@ -35,14 +37,14 @@ enum Notice {
 
 pub(crate) struct ShmTransport {
     links: Slab<Link>,
-    /// The links whose rings are polled, and where in that list the next poll starts.
-    polled: Vec<usize>,
-    next_polled: usize,
+    /// The links whose rings are polled.
+    roster: Roster,
     /// The link whose record the last poll lent.
     lent: Option<usize>,
     notices: VecDeque<Notice>,
 
     attributes: Attributes,
+    window: u32,
     address: Address,
     listener: socket::Socket,
     /// Callers are left, for lack of descriptors or for their number, until the next maintenance.
@@ -60,6 +62,7 @@ impl ShmTransport {
         let mut attributes =
             Attributes::new(MAX_PAYLOAD, CostLine { fixed_ns: 200.0, bytes_per_ns: 20.0 });
         attributes.capabilities = Capabilities::all();
+        attributes.target_must_poll = false;
         attributes.max_transfer = one_sided::MAX_TRANSFER;
         attributes.one_sided_cost = CostLine { fixed_ns: 1500.0, bytes_per_ns: 9.0 };
 
@@ -73,11 +76,11 @@ impl ShmTransport {
             .map_err(failed)?;
         Ok(Self {
             links: Slab::new(),
-            polled: Vec::new(),
-            next_polled: 0,
+            roster: Roster::default(),
             lent: None,
             notices: VecDeque::new(),
             attributes,
+            window: window(&options.settings)?,
             address,
             listener,
             accept_again: false,
@@ -101,7 +104,7 @@ impl ShmTransport {
     fn add(&mut self, link: Link) -> Result<usize> {
         self.watch(&link.socket, self.links.vacant_key() as u64)?;
         let index = self.links.insert(link);
-        self.polled.push(index);
+        self.roster.add(index);
         Ok(index)
     }
 
@@ -166,7 +169,8 @@ impl ShmTransport {
         let socket = self.dismiss(newcomer);
         if let Heard::Segment(file) = heard
             && let Ok(segment) = Segment::map(file.as_fd())
-            && let Ok(index) = Link::new(socket, segment, true).and_then(|link| self.add(link))
+            && let Ok(index) =
+                Link::new(socket, (segment, self.window), true).and_then(|link| self.add(link))
         {
             self.notices.push_back(Notice::Accepted(index));
         }
@@ -210,20 +214,15 @@ impl ShmTransport {
             Notice::Accepted(index) => Some(Event::Accepted { link: LinkId(index as u32) }),
             Notice::Ended(index) => {
                 let link = &mut self.links[index];
-                if let Some(arrival) = link.consumer.peek(&link.theirs.ring) {
+                if let Some(arrival) = link.peek() {
                     self.notices.push_back(Notice::Ended(index));
                     return Some(self.lend(index, arrival));
                 }
                 let cause = link.ended.clone().unwrap_or_else(socket::closed);
-                self.stop_polling(index);
+                self.roster.remove(index);
                 Some(Event::Closed { link: LinkId(index as u32), cause })
             }
         }
-    }
-
-    fn stop_polling(&mut self, index: usize) {
-        self.polled.retain(|&polled| polled != index);
-        self.next_polled = 0;
     }
 }
 
@@ -256,7 +255,7 @@ unsafe impl Transport for ShmTransport {
     fn connect(&mut self, address: &[u8]) -> Result<LinkId> {
         let socket = socket::connect(&Address::parse(address)?)?;
         let (segment, file) = Segment::create()?;
-        let mut link = Link::new(socket, segment, false)?;
+        let mut link = Link::new(socket, (segment, self.window), false)?;
         link.unsent_segment = Some(file);
         link.send_segment()?;
         let is_unsent = link.unsent_segment.is_some();
@@ -277,16 +276,16 @@ unsafe impl Transport for ShmTransport {
         let Some(link) = self.links.try_remove(index) else { return };
         self.registry.disconnect(id, &link);
         self.unwatch(&link.socket);
-        self.stop_polling(index);
+        self.roster.remove(index);
         self.notices.retain(|(Notice::Accepted(named) | Notice::Ended(named))| *named != index);
     }
 
     fn send(
         &mut self,
-        link: LinkId,
+        id: LinkId,
         header: &Header,
         payload: &[u8],
-        _: SendOptions,
+        options: SendOptions,
     ) -> Result<Post> {
         #[cold]
         fn too_long(len: usize) -> Error {
@@ -296,9 +295,14 @@ unsafe impl Transport for ShmTransport {
         if payload.len() > MAX_PAYLOAD {
             return Err(too_long(payload.len()));
         }
-        let link = live(&mut self.links, Some(link))?;
+        let link = live(&mut self.links, Some(id))?;
         // SAFETY: the length was just checked.
-        Ok(unsafe { link.push(RecordKind::Message, header, payload) })
+        let post = unsafe { link.push(RecordKind::Message, (header, payload), options.paced) };
+        if link.activity.is_idle {
+            // An answer is likely.
+            self.roster.wake(id.0 as usize, link);
+        }
+        Ok(post)
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
@@ -306,18 +310,8 @@ unsafe impl Transport for ShmTransport {
         if !self.notices.is_empty() {
             return self.next_notice();
         }
-        for _ in 0..self.polled.len() {
-            let index = self.polled[self.next_polled];
-            self.next_polled += 1;
-            if self.next_polled == self.polled.len() {
-                self.next_polled = 0;
-            }
-            let link = &mut self.links[index];
-            if let Some(arrival) = link.consumer.peek(&link.theirs.ring) {
-                return Some(self.lend(index, arrival));
-            }
-        }
-        None
+        let (index, arrival) = self.roster.find(&mut self.links)?;
+        Some(self.lend(index, arrival))
     }
 
     fn maintain(&mut self) -> bool {
@@ -340,7 +334,10 @@ unsafe impl Transport for ShmTransport {
             link.taken_awake = 0;
             link.ours.wake.0.excuse_peer();
         }
-        !ready.is_empty() || !self.notices.is_empty()
+        self.roster.rest_the_quiet(&mut self.links);
+        self.roster.wake_the_called(&mut self.links)
+            || !ready.is_empty()
+            || !self.notices.is_empty()
     }
 
     fn wait_handle(&self) -> Option<BorrowedFd<'_>> {
@@ -349,9 +346,12 @@ unsafe impl Transport for ShmTransport {
 
     fn arm(&mut self) -> bool {
         self.release_lent();
-        let Self { links, polled, notices, .. } = self;
-        let excused = polled.iter().fold(false, |any, &index| links[index].announce_sleep() | any);
-        wake::settle(excused) && notices.is_empty() && !polled.iter().any(|&i| links[i].has_work())
+        let Self { links, roster, notices, .. } = self;
+        let excused = roster.all().fold(false, |any, index| links[index].announce_sleep() | any);
+        wake::settle(excused)
+            && notices.is_empty()
+            && !roster.wake_the_called(links)
+            && !roster.all().any(|index| links[index].has_work())
     }
 
     fn remote_access(&self, kind: &MemoryKind<'_>) -> Access {
@@ -410,12 +410,12 @@ unsafe impl Transport for ShmTransport {
             return Ok(Post::Busy);
         }
         // SAFETY: the range was just checked, and the caller vouches for `local`.
-        unsafe { import.mapped_at(offset)?.copy_from(local.address, local.len) };
+        unsafe { copy::overlapping(local.address, import.mapped_at(offset)?, local.len) };
         let Some(value) = notify else { return Ok(Post::Done) };
         let mut header = [0; HEADER_BYTES];
         header[..4].copy_from_slice(&value.to_ne_bytes());
         // SAFETY: the payload is empty.
-        Ok(unsafe { link.push(RecordKind::Notification, &header, &[]) })
+        Ok(unsafe { link.push(RecordKind::Notification, (&header, &[]), false) })
     }
 
     unsafe fn atomic(

@@ -12,12 +12,20 @@ pub(crate) struct Outbox {
     sent: usize,
     borrowed: Span,
     blocked: bool,
+    /// The kernel may be keeping a short segment back, for more to follow.
+    corked: bool,
 }
 
 impl Outbox {
     /// It counts as blocked until `first` has gone, which shows that the connection is made.
     pub(crate) fn new(first: &[u8]) -> Self {
-        Self { copied: first.to_vec(), sent: 0, borrowed: Span::EMPTY, blocked: true }
+        Self {
+            copied: first.to_vec(),
+            sent: 0,
+            borrowed: Span::EMPTY,
+            blocked: true,
+            corked: false,
+        }
     }
 
     /// Whether the kernel refused part of it. Nothing may be added then.
@@ -29,6 +37,12 @@ impl Outbox {
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.copied.len() - self.sent + self.borrowed.len
+    }
+
+    /// Whether everything is on its way.
+    #[inline]
+    pub(crate) fn is_settled(&self) -> bool {
+        self.len() == 0 && !self.corked
     }
 
     #[inline]
@@ -56,12 +70,19 @@ impl Outbox {
         }
     }
 
-    /// Offers everything to the kernel, in one call.
+    /// Offers everything to the kernel, in one call. With `more`, it sends only full segments.
     #[inline]
-    pub(crate) fn transmit(&mut self, socket: &Socket) -> Result<(), Errno> {
+    pub(crate) fn transmit(&mut self, socket: &Socket, more: bool) -> Result<(), Errno> {
+        if self.len() == 0 {
+            // Setting this option again sends what was kept back. So does a timer, if it is refused.
+            let _ = socket.set_tcp_nodelay(true);
+            self.corked = false;
+            return Ok(());
+        }
         let unsent = &self.copied[self.sent..];
         // SAFETY: promised by the caller of `borrow`.
-        let taken = unsafe { socket::send(socket, unsent, self.borrowed) }?;
+        let taken = unsafe { socket::send(socket, unsent, self.borrowed, more) }?;
+        self.corked = more;
         if let Some(of_borrowed) = taken.checked_sub(unsent.len()) {
             self.copied.clear();
             self.sent = 0;
@@ -74,6 +95,12 @@ impl Outbox {
     }
 
     pub(crate) fn discard(&mut self) {
-        *self = Self { copied: Vec::new(), sent: 0, borrowed: Span::EMPTY, blocked: false };
+        *self = Self {
+            copied: Vec::new(),
+            sent: 0,
+            borrowed: Span::EMPTY,
+            blocked: false,
+            corked: false,
+        };
     }
 }

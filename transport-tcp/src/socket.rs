@@ -82,9 +82,15 @@ pub(crate) fn accept(listener: &Socket) -> Result<(Socket, SocketAddr), Errno> {
 /// # Safety
 /// `body` must be valid for reads.
 #[inline]
-pub(crate) unsafe fn send(socket: &Socket, head: &[u8], body: Span) -> Result<usize, Errno> {
+pub(crate) unsafe fn send(
+    socket: &Socket,
+    head: &[u8],
+    body: Span,
+    more: bool,
+) -> Result<usize, Errno> {
+    let flags = if more { SendFlags::NOSIGNAL | SendFlags::MORE } else { SendFlags::NOSIGNAL };
     let sent = if body.len == 0 {
-        retry_on_intr(|| rustix::net::send(socket, head, SendFlags::NOSIGNAL))
+        retry_on_intr(|| rustix::net::send(socket, head, flags))
     } else {
         let mut parts = [Span::of(head).iovec(), body.iovec()];
         // SAFETY: all zeros is a message with no address and no control data.
@@ -92,7 +98,9 @@ pub(crate) unsafe fn send(socket: &Socket, head: &[u8], body: Span) -> Result<us
         message.msg_iov = parts.as_mut_ptr();
         message.msg_iovlen = 2;
         // SAFETY: both parts are valid for reads.
-        count(|| unsafe { libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL) })
+        count(|| unsafe {
+            libc::sendmsg(socket.as_raw_fd(), &message, flags.bits() as libc::c_int)
+        })
     };
     if sent == Err(Errno::AGAIN) { Ok(0) } else { sent }
 }

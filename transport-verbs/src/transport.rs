@@ -68,6 +68,7 @@ impl VerbsTransport {
         });
         let windows = windows.and_then(Result::ok);
         attributes.capabilities.set(Capabilities::NEST, windows.is_some());
+        attributes.target_must_poll = false;
         attributes.one_sided_cost =
             with_wire(if windows.is_some() { WINDOW_OVERHEAD } else { REGISTERING_OVERHEAD });
         let takes_dma_bufs = Registration::takes_dma_bufs(&domain);

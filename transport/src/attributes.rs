@@ -5,7 +5,8 @@ bitflags::bitflags! {
     pub struct Capabilities: u32 {
         /// The messages of one link arrive in the order in which they were sent.
         const ORDERED = 1;
-        /// Importing a key to [shared](crate::MemoryKind::Shared) memory gives a pointer to it.
+        /// Importing a key to [shared](crate::MemoryKind::Shared) memory gives a pointer to it, or
+        /// fails if the key has been revoked.
         const MAP = 1 << 1;
         /// Once [`deregister`](crate::Transport::deregister) returns, no peer's operation changes
         /// the region, and none that could have read later contents succeeds. Writes to
@@ -52,6 +53,8 @@ pub struct Attributes {
     /// Whether an idle [`poll`](crate::Transport::poll) makes a system call. The engine keeps
     /// such a transport off the path of the others while it has no traffic.
     pub poll_enters_kernel: bool,
+    /// Whether a read or a write may have to wait until its target polls.
+    pub target_must_poll: bool,
     /// The cost of moving bytes from one buffer to another as messages.
     pub message_cost: CostLine,
     /// The cost of moving heap memory by a read or a write, with its registration.
@@ -67,6 +70,7 @@ impl Attributes {
             max_transfer: usize::MAX,
             needs_local_region: false,
             poll_enters_kernel: false,
+            target_must_poll: true,
             message_cost,
             one_sided_cost: message_cost,
         }

@@ -1,5 +1,8 @@
 //! The copies that every message takes.
 
+#[cfg(all(target_arch = "x86_64", not(miri)))]
+mod x86;
+
 /// Copies `len` bytes, without the call to `memcpy` where that would cost more than the copy.
 ///
 /// # Safety
@@ -22,9 +25,22 @@ pub unsafe fn bytes(source: *const u8, target: *mut u8, len: usize) {
             4..8 => ends::<4>(source, target, len),
             8..=16 => ends::<8>(source, target, len),
             17..=32 => ends::<16>(source, target, len),
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            x86::SHORTEST.. => x86::long(source, target, len),
             _ => target.copy_from_nonoverlapping(source, len),
         }
     }
+}
+
+/// The same for ranges that may overlap.
+///
+/// # Safety
+/// As for [`std::ptr::copy`].
+#[inline(always)]
+pub unsafe fn overlapping(source: *const u8, target: *mut u8, len: usize) {
+    let are_apart = source.addr().abs_diff(target.addr()) >= len;
+    // SAFETY: the caller's promise, and only ranges that are apart are taken to be.
+    unsafe { if are_apart { bytes(source, target, len) } else { target.copy_from(source, len) } }
 }
 
 /// A header as three 64-bit words and one of 32 bits.
@@ -64,7 +80,7 @@ mod tests {
     #[test]
     fn every_length_is_copied_exactly() {
         let source: Vec<u8> = (0..9000).map(|index| (index % 250 + 1) as u8).collect();
-        for len in (0..200).chain([1023, 1024, 4097, 8999]) {
+        for len in (0..200).chain([1023, 1024, 2047, 2048, 4097, 8999]) {
             let mut target = vec![0; len + 2];
             // SAFETY: both hold `len` bytes from there.
             unsafe { super::bytes(source[1..].as_ptr(), target[1..].as_mut_ptr(), len) };

@@ -47,6 +47,9 @@ pub struct SendOptions {
     /// More is coming: the transport may hold this message back, to send several at once, until
     /// the next send without the flag or the next poll.
     pub more: bool,
+    /// It is part of a stream that the peer is taking now, on a core of its own. So the transport
+    /// may be [`Busy`](Post::Busy) early, if a stream is faster with little under way.
+    pub paced: bool,
 }
 
 /// Something that a [`poll`](Transport::poll) found.

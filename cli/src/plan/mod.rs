@@ -131,7 +131,7 @@ impl Plan {
         };
 
         let chooser = Chooser::new(cluster, cluster.hosts(ranks), tuning);
-        let (choice, is_overridden) = chooser.choice(question);
+        let (choice, setting) = chooser.choice(question);
         let mut candidates = chooser.candidates(question);
         candidates.sort_by(|a, b| a.nanoseconds.total_cmp(&b.nanoseconds));
         let rows = candidates.into_iter().map(|candidate| Row {
@@ -147,7 +147,7 @@ impl Plan {
             hosts: ranks.div_ceil(cluster.ranks_per_host),
             bytes: question.len * blocks,
             choice,
-            chosen_by: if is_overridden { "WEFTLINK_ALGORITHMS" } else { "the cost model" },
+            chosen_by: setting.unwrap_or("the cost model"),
             candidates: rows.collect(),
         };
 

@@ -158,6 +158,7 @@ impl Communicator {
         let finishing = plan.needs_finishing.then_some(plan.contributions);
         let execution = Execution::new(group, (plan, bound), blocks, number, scratch);
         let mut running = Running { execution, endpoint };
+        running.execution.allow_blocking(!guard.has_tasks());
         if weftlink_tracing::is_on() {
             running.execution.trace_begin(&guard, bound);
         }

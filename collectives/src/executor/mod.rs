@@ -18,7 +18,7 @@ mod widening;
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use weftlink_engine::{Endpoint, Envelope, Error, PeerId, PeerName, Result, Ticket};
+use weftlink_engine::{Endpoint, Envelope, Error, Outcome, PeerId, PeerName, Result, Ticket};
 
 pub(crate) use self::background::Background;
 pub use self::delegated::{Delegate, Delegated, Order};
@@ -91,6 +91,8 @@ struct Traffic<'a> {
     unfinished: SmallVec<[Unfinished; 16]>,
     /// Whether this round has stalled and sent notices.
     has_sent_notices: bool,
+    /// Whether a round may wait a few microseconds for its message, since nothing else has to run.
+    may_block: bool,
 }
 
 /// One collective on one rank.
@@ -133,8 +135,15 @@ impl<'a> Execution<'a> {
                 element: plan.cut.element as u8,
                 unfinished: SmallVec::new(),
                 has_sent_notices: false,
+                may_block: false,
             },
         }
+    }
+
+    /// For a caller that only waits for it, on host memory.
+    #[inline(always)]
+    pub(crate) fn allow_blocking(&mut self, may_block: bool) {
+        self.traffic.may_block = may_block;
     }
 
     /// Returns whether the collective has finished.
@@ -154,7 +163,7 @@ impl<'a> Execution<'a> {
             if weftlink_tracing::is_on() {
                 self.trace_round(endpoint, round);
             }
-            let mut poster = Poster { traffic: &mut self.traffic, endpoint, error: None };
+            let mut poster = Poster::new(&mut self.traffic, endpoint);
             self.algorithm.round(&self.shape, round, &mut poster);
             poster.finish()?;
         }
@@ -252,15 +261,20 @@ impl Traffic<'_> {
                 continue;
             };
             self.unfinished.swap_remove(index);
-            match outcome {
-                Ok(got)
-                    if expected
-                        .is_none_or(|len| got.len == len && got.stamp == self.envelope.stamp) => {}
-                Ok(got) => return Err(self.mismatch(endpoint, got)),
-                Err(error) => return Err(self.explain(endpoint, peer, error)),
+            match (outcome, expected) {
+                (Ok(got), Some(len)) => self.check(endpoint, got, len)?,
+                (Ok(_), None) => {}
+                (Err(error), _) => return Err(self.explain(endpoint, peer, error)),
             }
         }
         Ok(index == 0)
+    }
+
+    /// Fails unless a message is of this call, and has this length.
+    #[inline(always)]
+    fn check(&mut self, endpoint: &mut Endpoint, got: Outcome, len: usize) -> Result<()> {
+        let is_ours = got.len == len && got.stamp == self.envelope.stamp;
+        if is_ours { Ok(()) } else { Err(self.mismatch(endpoint, got)) }
     }
 
     fn awaited_peers(&self) -> SmallVec<[PeerId; 16]> {

@@ -13,12 +13,33 @@ pub(super) struct Poster<'a, 'group> {
     pub(super) traffic: &'a mut Traffic<'group>,
     pub(super) endpoint: &'a mut Endpoint,
     pub(super) error: Option<Box<(PeerId, Error)>>,
+    /// A short receive that may be all that the round has to wait for, and then needs no request.
+    held_back: Option<(PeerId, Sink)>,
 }
 
-impl Poster<'_, '_> {
+/// A longer receive is posted at once, so that its message can start to move.
+const LONGEST_HELD_BACK: usize = 8 << 10;
+
+impl<'a, 'group> Poster<'a, 'group> {
     #[inline(always)]
-    pub(super) fn finish(self) -> Result<()> {
+    pub(super) fn new(traffic: &'a mut Traffic<'group>, endpoint: &'a mut Endpoint) -> Self {
+        Self { traffic, endpoint, error: None, held_back: None }
+    }
+
+    #[inline(always)]
+    pub(super) fn finish(&mut self) -> Result<()> {
+        if let Some((peer, sink)) = &self.held_back {
+            if self.traffic.unfinished.is_empty()
+                && self.error.is_none()
+                // SAFETY: see the type's comment.
+                && let Some(got) = unsafe { self.endpoint.receive_at_once(&self.selector(*peer), sink) }
+            {
+                return self.traffic.check(self.endpoint, got, sink.buffer.len());
+            }
+            self.post_held_back();
+        }
         self.error
+            .take()
             .map_or(Ok(()), |error| Err(self.traffic.explain(self.endpoint, error.0, error.1)))
     }
 
@@ -33,13 +54,33 @@ impl Poster<'_, '_> {
 
     #[inline(always)]
     pub(super) fn post_receive(&mut self, from: usize, sink: Sink) {
-        let (peer, Envelope { context, tag, .. }) =
-            (self.traffic.group.peers[from], self.traffic.envelope);
+        let peer = self.traffic.group.peers[from];
+        // Receives from one peer are matched in the order of their posting.
+        if self.held_back.is_some() {
+            self.post_held_back();
+        } else if self.traffic.may_block && sink.buffer.len() <= LONGEST_HELD_BACK {
+            return self.held_back = Some((peer, sink));
+        }
+        self.post_receive_now(peer, &sink);
+    }
+
+    fn post_held_back(&mut self) {
+        if let Some((peer, sink)) = self.held_back.take() {
+            self.post_receive_now(peer, &sink);
+        }
+    }
+
+    #[inline(never)]
+    fn post_receive_now(&mut self, peer: PeerId, sink: &Sink) {
         // SAFETY: see the type's comment.
-        let posted = unsafe {
-            self.endpoint.post_receive(Selector { peer: Some(peer), context, tag: Some(tag) }, sink)
-        };
+        let posted = unsafe { self.endpoint.post_receive(self.selector(peer), *sink) };
         self.track(posted, peer, Some(sink.buffer.len()));
+    }
+
+    #[inline(always)]
+    fn selector(&self, peer: PeerId) -> Selector {
+        let Envelope { context, tag, .. } = self.traffic.envelope;
+        Selector { peer: Some(peer), context, tag: Some(tag) }
     }
 
     /// For memory that may be a GPU's.
@@ -51,9 +92,8 @@ impl Poster<'_, '_> {
     }
 
     pub(super) fn receive_into(&mut self, from: usize, buffer: RawBuffer, len: usize) {
-        let (peer, Envelope { context, tag, .. }) =
-            (self.traffic.group.peers[from], self.traffic.envelope);
-        let selector = Selector { peer: Some(peer), context, tag: Some(tag) };
+        let peer = self.traffic.group.peers[from];
+        let selector = self.selector(peer);
         // SAFETY: see the type's comment.
         let posted = unsafe { self.endpoint.post_receive_into(selector, buffer) };
         self.track(posted, peer, Some(len));

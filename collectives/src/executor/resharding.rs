@@ -139,7 +139,7 @@ impl Resharding {
         if weftlink_tracing::is_on() {
             self.execution.trace_round(endpoint, self.round);
         }
-        let mut poster = Poster { traffic: &mut self.execution.traffic, endpoint, error: None };
+        let mut poster = Poster::new(&mut self.execution.traffic, endpoint);
         for (direction, peer, span) in self.known.iter().flat_map(|it| it.plan.messages(self.round))
         {
             match direction {

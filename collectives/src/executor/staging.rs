@@ -89,7 +89,7 @@ impl Staging {
         round: usize,
         endpoint: &mut Endpoint,
     ) -> Result<()> {
-        let poster = Poster { traffic: &mut execution.traffic, endpoint, error: None };
+        let poster = Poster::new(&mut execution.traffic, endpoint);
         let mut messages = Messages { poster, staging: self };
         execution.algorithm.round(&execution.shape, round, &mut messages);
         messages.poster.finish()

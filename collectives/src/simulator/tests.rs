@@ -168,7 +168,7 @@ fn a_rule_wins_within_its_sizes_unless_it_would_break_the_order() {
     let tuning =
         Tuning::default().algorithms("allreduce:double-tree:1k-4k,allgather:ring:64-").unwrap();
     let chooser = Chooser::new(Cluster::default(), Hosts::new([0; 8]), tuning);
-    let is_ruled = |question| chooser.choice(question).1;
+    let is_ruled = |question| chooser.choice(question).1.is_some();
     assert_eq!(
         [1023, 1024, 4096, 4097].map(|len| is_ruled(question(Kind::Allreduce, len))),
         [false, true, true, false]

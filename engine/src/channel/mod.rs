@@ -196,9 +196,32 @@ impl Channel {
 
     /// Receives one message.
     pub fn recv(&self, buffer: &mut [u8], source: Source, tag: Tag) -> Result<Status> {
-        // SAFETY: `wait` ends all use of the buffer on every exit.
-        let ticket = unsafe { self.post_recv(buffer, source, tag) }?;
-        self.endpoint().wait(ticket).map(|outcome| self.status(outcome))
+        // SAFETY: it is borrowed.
+        unsafe { self.recv_raw(buffer, source, tag) }.map(|outcome| self.status(outcome))
+    }
+
+    /// The same, into raw host memory.
+    ///
+    /// # Errors
+    /// As for [`post_recv`](Self::post_recv) and [`SharedEndpoint::wait`].
+    ///
+    /// # Safety
+    /// `buffer` is valid, and otherwise unused, during the call.
+    #[inline(always)]
+    pub unsafe fn recv_raw(&self, buffer: *mut [u8], source: Source, tag: Tag) -> Result<Outcome> {
+        let (selector, sink) = (self.selector(source, tag)?, Sink { buffer, combine: None });
+        let mut guard = self.endpoint().lock();
+        // SAFETY: the caller's promise, and `wait` ends all use of the buffer on every exit.
+        let posted = unsafe {
+            if !guard.has_tasks()
+                && let Some(outcome) = guard.receive_at_once(&selector, &sink)
+            {
+                return Ok(outcome);
+            }
+            guard.post_receive(selector, sink)
+        };
+        drop(guard);
+        self.endpoint().wait(self.note_failure(posted)?)
     }
 
     /// Sends from device memory.

@@ -20,6 +20,7 @@ impl Endpoint {
         self.core.closing = true;
         for id in self.core.ops.live_ids(|op| !matches!(op.role, Role::Send | Role::Put)) {
             self.core.withdraw(id, Error::StaleRequest);
+            self.core.ops.table[id].end_mapped_writes(&mut self.lanes);
         }
         for peer in self.core.backlogged_peers().to_vec() {
             self.core.refuse_unexpected(peer);
@@ -99,7 +100,8 @@ impl Peer {
 
 impl Core {
     pub(super) fn refuse_unexpected(&mut self, from: PeerId) {
-        while let Some(message) = self.dequeue_unexpected(from, 0) {
+        let oldest = |core: &Self| Some(core.peers[from].queues.unexpected.iter().next()?.0);
+        while let Some(message) = oldest(self).and_then(|it| self.dequeue_unexpected(from, it)) {
             let message = message.announcement;
             if message.eager < message.len {
                 self.tell(

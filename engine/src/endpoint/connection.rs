@@ -180,7 +180,8 @@ impl Endpoint {
     #[inline(always)]
     pub fn check_can_receive(&self, connection: Connection, tag: Option<u64>) -> Result<()> {
         self.check_can_send(connection).or_else(|error| {
-            self.core.find_unexpected(&connection.selector(tag)).map(drop).ok_or(error)
+            let waiting = self.core.peers.get(connection.peer).map(|peer| &peer.queues.unexpected);
+            waiting.filter(|it| it.has_one_for(&connection.selector(tag))).map(drop).ok_or(error)
         })
     }
 

@@ -23,7 +23,10 @@ const _: () = assert!(TOTAL_UNITS <= u16::MAX as u32);
 /// The cost of a message with `eager` bytes.
 #[inline(always)]
 pub(super) fn cost(eager: usize) -> u32 {
-    1 + eager.saturating_sub(FREE_BYTES).div_ceil(UNIT_BYTES).min(TOTAL_UNITS as usize) as u32
+    if eager <= FREE_BYTES {
+        return 1;
+    }
+    1 + (eager - FREE_BYTES).div_ceil(UNIT_BYTES).min(TOTAL_UNITS as usize) as u32
 }
 
 #[derive(Clone)]
@@ -59,6 +62,7 @@ impl Credit {
     }
 
     /// Accounts for something of the peer's that has to be kept.
+    #[inline]
     pub(super) fn keep(&mut self, eager: usize) -> Result<(), Fault> {
         self.kept += cost(eager);
         if self.kept > TOTAL_UNITS {
@@ -69,6 +73,7 @@ impl Credit {
     }
 
     /// The reverse of [`keep`](Self::keep).
+    #[inline]
     pub(super) fn release(&mut self, eager: usize) {
         self.kept -= cost(eager);
         self.consume(eager);

@@ -60,7 +60,7 @@ impl Core {
         {
             self.groups.crashed.push(peer);
         }
-        for id in self.matcher.posted_any.clone() {
+        for id in Vec::from_iter(self.matcher.posted_any.iter().map(|(_, &id)| id)) {
             if let Err(error) = self.check_group(self.ops.table[id].envelope.context) {
                 self.withdraw(id, error);
             }
@@ -109,7 +109,8 @@ impl Endpoint {
     pub(super) fn watch_groups(&mut self) {
         let seen =
             std::mem::replace(&mut self.core.groups.watched_order, self.core.matcher.last_order);
-        let ops = self.core.matcher.posted_any.iter().map(|&id| (id, &self.core.ops.table[id]));
+        let ops =
+            self.core.matcher.posted_any.iter().map(|(_, &id)| (id, &self.core.ops.table[id]));
         let old = ops.filter(|(_, op)| op.partner <= seen);
         let mut stalled: Vec<_> = old.map(|(id, op)| (op.envelope.context, id)).collect();
         stalled.sort_unstable();

@@ -4,14 +4,16 @@
 //! receives have a queue of their own. A counter keeps the order across queues, so a message goes
 //! to the oldest receive that takes it, and a receive gets the oldest message.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 
 use slotmap::Key as _;
 
 use super::bulk::Grant;
 use super::op::{Op, OpId, Role};
+use super::op_table::OpTable;
 use super::peer::Peer;
-use super::{Core, Envelope, Fault, PeerId};
+use super::queue::{Chain, Place, Queue};
+use super::{Core, Envelope, Fault, Outcome, PeerId};
 
 /// Which messages a receive takes.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +30,59 @@ impl Selector {
     #[inline(always)]
     fn takes(&self, envelope: &Envelope) -> bool {
         self.context == envelope.context && self.tag.is_none_or(|tag| tag == envelope.tag)
+    }
+
+    #[inline(always)]
+    fn chain(&self) -> Chain {
+        self.tag.map_or(Chain::Context(self.context), |tag| Chain::Tag(self.context, tag))
+    }
+}
+
+pub(super) type Receives = Queue<OpId, 2>;
+type Messages = Queue<Unexpected, 3>;
+
+fn chain_of(receive: &Op) -> Chain {
+    let Envelope { context, tag, .. } = receive.envelope;
+    let any_tag = receive.role == Role::Receive { any_tag: true };
+    if any_tag { Chain::Context(context) } else { Chain::Tag(context, tag) }
+}
+
+impl Receives {
+    /// The oldest that takes a message: its place in the order of posting, and in the queue.
+    #[inline(always)]
+    fn oldest_for(&mut self, ops: &OpTable, envelope: &Envelope) -> Option<(u64, Place)> {
+        if self.is_empty() {
+            return None;
+        }
+        let takes = |&id: &OpId| op_takes(&ops[id], envelope);
+        self.prepare(takes, |&id| [Chain::All, chain_of(&ops[id])]);
+        let Envelope { context, tag, .. } = *envelope;
+        let place = self.find(&[Chain::Tag(context, tag), Chain::Context(context)], takes)?;
+        Some((ops[*self.get(place)].partner, place))
+    }
+}
+
+impl Messages {
+    /// The oldest that a receive takes: its place in the order of arrival, and in the queue.
+    #[inline]
+    fn oldest_for(&mut self, selector: &Selector) -> Option<(u64, Place)> {
+        let is_taken = |message: &Unexpected| selector.takes(&message.announcement.envelope);
+        self.prepare(is_taken, |message| {
+            let Envelope { context, tag, .. } = message.announcement.envelope;
+            [Chain::All, Chain::Context(context), Chain::Tag(context, tag)]
+        });
+        let place = self.find(&[selector.chain()], is_taken)?;
+        Some((self.get(place).order, place))
+    }
+
+    pub(super) fn has_one_for(&self, selector: &Selector) -> bool {
+        self.find(&[selector.chain()], |it| selector.takes(&it.announcement.envelope)).is_some()
+    }
+
+    /// The oldest first.
+    pub(super) fn of_context(&self, context: u32) -> impl Iterator<Item = &Announcement> {
+        let likely = self.among(1, Chain::Context(context)).map(|(_, it)| &it.announcement);
+        likely.filter(move |message| message.envelope.context == context)
     }
 }
 
@@ -46,7 +101,15 @@ pub(super) struct Announcement {
     pub(super) partner: u64,
     /// That of its first packet, by which a trace knows it.
     pub(super) sequence: u32,
+    pub(super) is_attended: bool,
     pub(super) grant: Option<Box<Grant>>,
+}
+
+impl Announcement {
+    #[inline(always)]
+    pub(super) fn outcome(&self, peer: PeerId) -> Outcome {
+        Outcome { peer, tag: self.envelope.tag, stamp: self.envelope.stamp, len: self.len }
+    }
 }
 
 pub(super) struct Unexpected {
@@ -58,8 +121,8 @@ pub(super) struct Unexpected {
 
 #[derive(Default)]
 pub(super) struct Queues {
-    pub(super) posted: VecDeque<OpId>,
-    pub(super) unexpected: VecDeque<Unexpected>,
+    pub(super) posted: Receives,
+    pub(super) unexpected: Messages,
 }
 
 impl Queues {
@@ -81,7 +144,7 @@ const POOLED_BYTES: usize = 512 << 10;
 
 #[derive(Default)]
 pub(super) struct Matcher {
-    pub(super) posted_any: VecDeque<OpId>,
+    pub(super) posted_any: Receives,
     /// The peers that have unexpected messages.
     backlogged: Vec<PeerId>,
     pub(super) last_order: u64,
@@ -102,6 +165,7 @@ impl Matcher {
         }
     }
 
+    #[inline(always)]
     fn buffer(&mut self, len: usize) -> Result<Vec<u8>, Fault> {
         if len == 0 {
             return Ok(Vec::new());
@@ -112,6 +176,7 @@ impl Matcher {
         Ok(buffer)
     }
 
+    #[inline]
     pub(super) fn recycle(&mut self, mut buffer: Vec<u8>) {
         if buffer.capacity() > 0
             && let Some(pool) = self.pool.get_mut(size_class(buffer.capacity()))
@@ -131,8 +196,8 @@ impl Core {
         let op = &mut self.ops.table[id];
         op.partner = self.matcher.last_order;
         match self.peers.get_mut(op.peer) {
-            Some(peer) => peer.queues.posted.push_back(id),
-            None => self.matcher.posted_any.push_back(id),
+            Some(peer) => peer.queues.posted.push(id),
+            None => self.matcher.posted_any.push(id),
         }
     }
 
@@ -144,26 +209,24 @@ impl Core {
             None if peer.is_null() => &mut self.matcher.posted_any,
             None => return,
         };
-        if let Some(index) = queue.iter().position(|&posted| posted == id) {
-            queue.remove(index);
+        let found = queue.among(1, chain_of(&self.ops.table[id])).find(|it| *it.1 == id);
+        if let Some((place, _)) = found {
+            queue.remove(place);
         }
     }
 
     /// Removes and returns the oldest receive that takes this message.
+    #[inline(always)]
     pub(super) fn match_posted(&mut self, from: PeerId, envelope: &Envelope) -> Option<OpId> {
         let (ops, posted) = (&self.ops.table, &mut self.peers[from].queues.posted);
         let posted_any = &mut self.matcher.posted_any;
-
-        let oldest = |queue: &VecDeque<OpId>| {
-            let index = queue.iter().position(|&id| op_takes(&ops[id], envelope))?;
-            Some((ops[queue[index]].partner, index))
-        };
-        match (oldest(posted), oldest(posted_any)) {
-            (Some(named), any) if any.is_none_or(|any| named < any) => posted.remove(named.1),
+        match (posted.oldest_for(ops, envelope), posted_any.oldest_for(ops, envelope)) {
+            (Some(named), any) if any.is_none_or(|any| named.0 < any.0) => posted.remove(named.1),
             (_, any) => posted_any.remove(any?.1),
         }
     }
 
+    #[inline(always)]
     pub(super) fn enqueue_unexpected(
         &mut self,
         from: PeerId,
@@ -174,48 +237,44 @@ impl Core {
         buffer.extend_from_slice(data);
         self.matcher.last_order += 1;
         let unexpected = &mut self.peers[from].queues.unexpected;
-        unexpected.try_reserve(1).or(Err(NO_MEMORY))?;
+        if !unexpected.reserve(1) {
+            return Err(NO_MEMORY);
+        }
         if unexpected.is_empty() {
             self.matcher.backlogged.push(from);
         }
-        unexpected.push_back(Unexpected {
-            announcement,
-            data: buffer,
-            order: self.matcher.last_order,
-        });
+        unexpected.push(Unexpected { announcement, data: buffer, order: self.matcher.last_order });
         Ok(())
     }
 
     /// The sender of the oldest waiting message that a receive would take, and its place in that
     /// peer's queue.
     #[inline(always)]
-    pub(super) fn find_unexpected(&self, selector: &Selector) -> Option<(PeerId, usize)> {
+    pub(super) fn find_unexpected(&mut self, selector: &Selector) -> Option<(PeerId, Place)> {
         if self.matcher.backlogged.is_empty() {
             return None;
         }
         self.search_unexpected(selector.peer, selector.context, selector.tag)
     }
 
+    #[inline(never)]
     fn search_unexpected(
-        &self,
+        &mut self,
         peer: Option<PeerId>,
         context: u32,
         tag: Option<u64>,
-    ) -> Option<(PeerId, usize)> {
+    ) -> Option<(PeerId, Place)> {
         let selector = Selector { peer, context, tag };
-        let oldest = |from: PeerId| {
-            let queue = &self.peers.get(from)?.queues.unexpected;
-            let index =
-                queue.iter().position(|message| selector.takes(&message.announcement.envelope))?;
-            Some((queue[index].order, from, index))
-        };
-        let (_, from, index) = match selector.peer {
-            Some(from) => oldest(from)?,
-            None => self.matcher.backlogged.iter().filter_map(|&from| oldest(from)).min()?,
-        };
-        Some((from, index))
+        let senders = if peer.is_some() { peer.as_slice() } else { &self.matcher.backlogged };
+        let found = senders.iter().filter_map(|&from| {
+            let (order, place) =
+                self.peers.get_mut(from)?.queues.unexpected.oldest_for(&selector)?;
+            Some((order, (from, place)))
+        });
+        found.min_by_key(|(order, _)| *order).map(|(_, found)| found)
     }
 
+    #[inline(always)]
     pub(super) fn backlogged_peers(&self) -> &[PeerId] {
         &self.matcher.backlogged
     }
@@ -224,7 +283,10 @@ impl Core {
     pub(super) fn waiting_contexts(&self) -> BTreeSet<u32> {
         let queues =
             self.matcher.backlogged.iter().map(|&from| &self.peers[from].queues.unexpected);
-        queues.flatten().map(|message| message.announcement.envelope.context).collect()
+        queues
+            .flat_map(Queue::iter)
+            .map(|(_, message)| message.announcement.envelope.context)
+            .collect()
     }
 
     /// Drops every waiting message that `unwanted` picks, and returns their senders.
@@ -248,11 +310,15 @@ impl Core {
     }
 
     /// Takes a waiting message out of its queue, and frees its credit.
-    pub(super) fn dequeue_unexpected(&mut self, from: PeerId, index: usize) -> Option<Unexpected> {
+    #[inline(always)]
+    pub(super) fn dequeue_unexpected(&mut self, from: PeerId, place: Place) -> Option<Unexpected> {
         let peer = &mut self.peers[from];
-        let message = peer.queues.unexpected.remove(index)?;
+        let message = peer.queues.unexpected.remove(place)?;
         if peer.queues.unexpected.is_empty() {
-            self.matcher.backlogged.retain(|&backlogged| backlogged != from);
+            let backlogged = &mut self.matcher.backlogged;
+            if backlogged.pop_if(|last| *last == from).is_none() {
+                backlogged.retain(|&other| other != from);
+            }
         }
         peer.credit.release(message.announcement.eager);
         if peer.credit.needs_own_message() {
@@ -268,7 +334,8 @@ impl Core {
         unwanted: impl Fn(&Announcement) -> bool,
     ) -> bool {
         let queue = &self.peers[from].queues.unexpected;
-        let index = queue.iter().position(|message| unwanted(&message.announcement));
-        index.and_then(|index| self.dequeue_unexpected(from, index)).is_some()
+        let place =
+            queue.iter().find(|(_, message)| unwanted(&message.announcement)).map(|it| it.0);
+        place.and_then(|place| self.dequeue_unexpected(from, place)).is_some()
     }
 }

@@ -81,6 +81,8 @@ pub(super) enum Stage {
 pub(super) struct Op {
     pub(super) role: Role,
     pub(super) stage: Stage,
+    /// Whether the message's sender is likely to poll until it has gone.
+    pub(super) is_attended: bool,
     /// Its posts that have not completed, and the replies about it that are still queued.
     pub(super) holds: u32,
     /// Null for an any-source receive until it is matched.
@@ -133,6 +135,7 @@ impl Op {
         Self {
             role,
             stage,
+            is_attended: false,
             holds: 0,
             peer,
             envelope,

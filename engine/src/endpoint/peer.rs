@@ -302,6 +302,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// [`Error::PeerLost`].
+    #[inline]
     pub fn check_peer(&self, peer: PeerId) -> Result<()> {
         self.core.peers.get(peer).ok_or_else(removed)?.check()
     }
@@ -333,7 +334,7 @@ impl Endpoint {
         peer.sends.clear();
         peer.writes.clear();
         peer.bulk.clear();
-        peer.queues.posted.clear();
+        peer.queues.posted.retain(|_| false);
         let (endpoint_id, urgent) = (peer.id, std::mem::take(&mut peer.urgent));
         for op in self.core.ops.live_ids(|op| op.peer == id) {
             self.core.ops.fail(op, error.clone());

@@ -21,12 +21,64 @@ const MOST_POLLS_AT_ONCE: u32 = 256;
 const POLLS_PER_COLD_POLL: u32 = 128;
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 
+/// What is done with a message.
+pub(super) trait Deliver {
+    fn deliver(
+        &mut self,
+        core: &mut Core,
+        from: PeerId,
+        header: Header,
+        payload: &[u8],
+    ) -> Result<(), Fault>;
+}
+
+struct Usual;
+
+impl Deliver for Usual {
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        core: &mut Core,
+        from: PeerId,
+        header: Header,
+        payload: &[u8],
+    ) -> Result<(), Fault> {
+        core.on_message(from, header, payload)
+    }
+}
+
 impl Endpoint {
     /// Takes at most one event from each lane, and sends what is queued. Returns whether anything
     /// happened. One event at a time lets a caller post its next receive before the message for it
     /// is looked at.
-    #[inline(always)]
     pub fn progress(&mut self) -> bool {
+        self.spin(&mut 1)
+    }
+
+    /// Makes [`progress`](Self::progress) until something happens, and returns whether it has. Each
+    /// try counts one off `polls_left`, which must be above zero.
+    // A copy in each wait would be no faster, and takes long to compile.
+    #[inline(never)]
+    pub fn spin(&mut self, polls_left: &mut u32) -> bool {
+        loop {
+            *polls_left -= 1;
+            // No `spin_loop`: it lasts as long as several polls, and so delays every message.
+            let happened = self.poll_once(&mut Usual);
+            if happened || *polls_left == 0 {
+                return happened;
+            }
+        }
+    }
+
+    /// Makes progress for as long as something happens, up to `most` times.
+    #[inline(never)]
+    pub(crate) fn progress_in_burst(&mut self, most: usize) {
+        (0..most.min(MOST_POLLS_AT_ONCE as usize)).all(|_| self.poll_once(&mut Usual));
+    }
+
+    /// `deliver` gets the messages that come in order over a peer's only link.
+    #[inline(always)]
+    pub(super) fn poll_once(&mut self, deliver: &mut impl Deliver) -> bool {
         self.polls = self.polls.wrapping_add(1);
         let mut happened = false;
         if self.polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
@@ -34,7 +86,7 @@ impl Endpoint {
         }
         for index in 0..self.lanes.len() {
             if self.lanes[index].warmth > 0 {
-                happened |= self.poll_lane(index);
+                happened |= self.poll_lane(index, deliver);
             }
         }
         if !self.core.active.is_empty() {
@@ -174,7 +226,7 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn poll_lane(&mut self, index: usize) -> bool {
+    fn poll_lane(&mut self, index: usize, deliver: &mut impl Deliver) -> bool {
         let Lane { transport, links, warmth, cooling, attributes, .. } = &mut self.lanes[index];
         // The event is matched where it lies: see `copy::HeaderWords` for what a move would cost.
         match transport.poll() {
@@ -190,7 +242,7 @@ impl Endpoint {
                 let header = Header::read(raw);
                 let result = match link.user {
                     LinkUser::Peer(peer) if link.reorder.admit(&header) => {
-                        self.core.on_message(peer, header, payload)
+                        deliver.deliver(&mut self.core, peer, header, payload)
                     }
                     LinkUser::Rail(peer, rail) => {
                         self.core.on_rail_message((peer, rail.into()), Header::read(raw), payload)

@@ -11,7 +11,7 @@ use super::peer::{Peer, State};
 use super::rails::Route;
 use super::rma::{Exposed, Service};
 use super::trace::{self, Tracer};
-use super::{Core, Endpoint, PeerId};
+use super::{Config, Core, Endpoint, PeerId};
 use crate::wire::{Header, Payload, kind};
 
 /// Something short that the peer may be waiting for. It needs no credit.
@@ -48,8 +48,7 @@ pub(super) struct Pump<'a> {
     pub(super) ops: &'a mut Ops,
     pub(super) windows: &'a mut HashMap<u64, Exposed>,
     pub(super) tracer: &'a Tracer,
-
-    pub(super) receiver_pulls: Option<bool>,
+    pub(super) config: &'a Config,
     /// The caller is about to post more, so the transport may batch.
     pub(super) more: bool,
     pub(super) happened: bool,
@@ -79,7 +78,8 @@ impl Pump<'_> {
         op: Option<OpId>,
         more: bool,
     ) -> Result<(), Busy> {
-        let options = SendOptions { token: op.map(OpId::token), more: more || self.more };
+        let paced = message.0.kind == kind::DATA && !self.config.crowded;
+        let options = SendOptions { token: op.map(OpId::token), more: more || self.more, paced };
         let post = match trace::is_on() {
             true => self.post_traced(message, options, route),
             false => self.peer.post(self.lanes, message, options, route),
@@ -236,7 +236,7 @@ impl Endpoint {
             ops,
             windows,
             tracer,
-            receiver_pulls: config.receiver_pulls,
+            config,
             more,
             happened: false,
         };

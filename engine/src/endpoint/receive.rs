@@ -5,8 +5,10 @@ use super::matching::{Announcement, op_takes};
 use super::op::{Op, OpId, Ops, Role, Stage};
 use super::peer::{self, State};
 use super::pump::Urgent;
-
-use super::{Core, Endpoint, Envelope, Fault, Outcome, PeerId, Selector, Ticket, trace};
+use super::queue::Place;
+use super::{
+    Connection, Core, Endpoint, Envelope, Fault, Outcome, PeerId, Selector, Ticket, trace,
+};
 use crate::wire::{self, Header, Offer};
 use crate::{Error, Result};
 
@@ -34,6 +36,27 @@ pub struct Sink {
     pub combine: Option<Combine>,
 }
 
+impl Sink {
+    /// # Safety
+    /// It is valid host memory, and the bytes fit.
+    #[inline(always)]
+    pub(super) unsafe fn write_at(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let target = self.buffer.cast::<u8>().add(offset);
+            match self.combine {
+                None => weftlink_transport::copy::bytes(bytes.as_ptr(), target, bytes.len()),
+                Some(Combine { kernel, with, element, arrival_is_left }) => {
+                    let (ours, theirs) = (with.add(offset), bytes.as_ptr());
+                    let (left, right) =
+                        if arrival_is_left { (theirs, ours) } else { (ours, theirs) };
+                    kernel(target, left, right, bytes.len() & !(usize::from(element) - 1));
+                }
+            }
+        }
+    }
+}
+
 impl Op {
     /// Puts some of a message in place, and counts it. Returns whether the message is now whole.
     /// This and the next are for host memory.
@@ -53,19 +76,9 @@ impl Op {
         if offset > self.len || bytes.len() > self.len - offset {
             return Err(TOO_MUCH);
         }
+        let buffer = std::ptr::slice_from_raw_parts_mut(self.buffer, self.len);
         // SAFETY: the op has not ended, so the poster's promise holds for `len` bytes.
-        unsafe {
-            let target = self.buffer.add(offset);
-            match self.combine {
-                None => weftlink_transport::copy::bytes(bytes.as_ptr(), target, bytes.len()),
-                Some(Combine { kernel, with, element, arrival_is_left }) => {
-                    let (ours, theirs) = (with.add(offset), bytes.as_ptr());
-                    let (left, right) =
-                        if arrival_is_left { (theirs, ours) } else { (ours, theirs) };
-                    kernel(target, left, right, bytes.len() & !(usize::from(element) - 1));
-                }
-            }
-        }
+        unsafe { Sink { buffer, combine: self.combine }.write_at(offset, bytes) };
         Ok(())
     }
 }
@@ -102,10 +115,10 @@ impl Endpoint {
         let Sink { buffer, combine } = sink;
         let op =
             move || Op { combine, ..Op::new(role, from, envelope, buffer.cast(), buffer.len()) };
-        if let Some((from, index)) = self.core.find_unexpected(&selector) {
+        if let Some((from, place)) = self.core.find_unexpected(&selector) {
             let id = self.core.ops.insert(op)?;
             prepare(&mut self.core.ops, id);
-            self.receive_unexpected(id, from, index);
+            self.receive_unexpected(id, from, place);
             return Ok(Ticket::of(id));
         }
         self.expect_from(&selector)?;
@@ -134,13 +147,13 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn receive_unexpected(&mut self, id: OpId, from: PeerId, index: usize) {
+    fn receive_unexpected(&mut self, id: OpId, from: PeerId, place: Place) {
         if trace::is_on() {
             self.core.trace_begin(id);
         }
-        let len = self.core.peers[from].queues.unexpected[index].announcement.len;
+        let len = self.core.peers[from].queues.unexpected.get(place).announcement.len;
         if self.core.check_fits(id, from, len)
-            && let Some(message) = self.core.dequeue_unexpected(from, index)
+            && let Some(message) = self.core.dequeue_unexpected(from, place)
         {
             let started = self.core.start_receive(id, from, message.announcement, &message.data);
             debug_assert!(started.is_ok(), "lengths are checked as messages arrive");
@@ -161,9 +174,9 @@ impl Endpoint {
     pub fn probe(&mut self, selector: Selector) -> Result<Option<Outcome>> {
         self.core.check_context(selector.context, selector.tag.unwrap_or(0))?;
         match self.core.find_unexpected(&selector) {
-            Some((from, index)) => {
-                Ok(self.core.waiting_from(from).nth(index).map(|(_, found)| found))
-            }
+            Some((from, place)) => Ok(Some(
+                self.core.peers[from].queues.unexpected.get(place).announcement.outcome(from),
+            )),
             None => self.expect_from(&selector).map(|()| None),
         }
     }
@@ -180,41 +193,58 @@ impl Endpoint {
         self.core.backlogged_peers()
     }
 
-    /// Receives what [`probe`](Self::probe) has found with no request and no copy, by swapping
+    /// How many of a peer's messages wait.
+    #[inline(always)]
+    pub fn waiting_count(&self, peer: PeerId) -> usize {
+        self.core.peers.get(peer).map_or(0, |peer| peer.queues.unexpected.len())
+    }
+
+    /// The oldest message that waits on a connection, which stays where it is.
+    #[inline(always)]
+    pub fn peek(&mut self, connection: Connection) -> Option<Outcome> {
+        let (place, peer) = (self.core.first_on(connection)?, connection.peer());
+        Some(self.core.peers[peer].queues.unexpected.get(place).announcement.outcome(peer))
+    }
+
+    /// Receives what [`peek`](Self::peek) has found with no request and no copy, by swapping
     /// buffers with `bytes`. After false, which is for a message that has not come whole, post a
     /// receive instead.
     #[inline]
-    pub fn take_whole(&mut self, selector: Selector, bytes: &mut Vec<u8>) -> bool {
-        let Some((from, index)) = self.core.find_unexpected(&selector) else { return false };
-        let message = &mut self.core.peers[from].queues.unexpected[index];
+    pub fn take_whole(&mut self, connection: Connection, bytes: &mut Vec<u8>) -> bool {
+        let (Some(place), from) = (self.core.first_on(connection), connection.peer()) else {
+            return false;
+        };
+        let message = self.core.peers[from].queues.unexpected.get(place);
         if message.data.len() < message.announcement.len || trace::is_on() {
             return false;
         }
+        let Some(message) = self.core.dequeue_unexpected(from, place) else { return false };
         bytes.clear();
         if !message.data.is_empty() {
-            std::mem::swap(bytes, &mut message.data);
-        }
-        if let Some(message) = self.core.dequeue_unexpected(from, index) {
-            self.core.matcher.recycle(message.data);
+            self.core.matcher.recycle(std::mem::replace(bytes, message.data));
         }
         true
     }
 
     /// Every message of a context that waits for a receive.
     pub fn waiting(&self, context: u32) -> impl Iterator<Item = Outcome> {
-        let all =
-            self.core.backlogged_peers().iter().flat_map(|&from| self.core.waiting_from(from));
-        all.filter_map(move |(its_context, found)| (its_context == context).then_some(found))
+        self.core.backlogged_peers().iter().flat_map(move |&from| {
+            let messages = self.core.peers[from].queues.unexpected.of_context(context);
+            messages.map(move |message| message.outcome(from))
+        })
     }
 }
 
 impl Core {
-    fn waiting_from(&self, peer: PeerId) -> impl Iterator<Item = (u32, Outcome)> {
-        self.peers[peer].queues.unexpected.iter().map(move |message| {
-            let Announcement { envelope: Envelope { context, tag, stamp }, len, .. } =
-                message.announcement;
-            (context, Outcome { peer, tag, stamp, len })
-        })
+    #[inline(always)]
+    fn first_on(&mut self, connection: Connection) -> Option<Place> {
+        let selector = connection.selector(None);
+        match self.peers.get(connection.peer())?.queues.unexpected.first_at_hand() {
+            Some(it) if it.announcement.envelope.context == selector.context => {
+                Some(Place::Recent(0))
+            }
+            _ => self.find_unexpected(&selector).map(|(_, place)| place),
+        }
     }
 
     /// Fails a receive that is too small.
@@ -240,7 +270,8 @@ impl Core {
         let op = &mut self.ops.table[id];
         (op.stage, op.peer, op.envelope, op.len) =
             (Stage::Started, from, message.envelope, message.len);
-        (op.eager, op.partner) = (message.eager, message.partner);
+        (op.eager, op.partner, op.is_attended) =
+            (message.eager, message.partner, message.is_attended);
         if op.extra.is_some() {
             self.place(id, 0, data)?;
         } else if op.place(0, data)? {
@@ -261,6 +292,7 @@ impl Core {
         Ok(())
     }
 
+    #[inline(always)]
     fn on_announced(
         &mut self,
         from: PeerId,
@@ -302,7 +334,7 @@ impl Core {
         peer.credit.regain(header.credit);
         peer.tally.received_whole.add(len);
         if self.matcher.posted_any.is_empty()
-            && let Some(&id) = peer.queues.posted.front()
+            && let Some(&id) = peer.queues.posted.first_at_hand()
             && let Some(op) = self.ops.table.get_mut(id)
             && op_takes(op, &envelope)
             && len <= op.len
@@ -310,7 +342,7 @@ impl Core {
         {
             (op.stage, op.envelope, op.len) = (Stage::Ended, envelope, len);
             op.place(0, data)?;
-            peer.queues.posted.pop_front();
+            peer.queues.posted.remove(Place::Recent(0));
             peer.credit.consume(len);
             if peer.credit.needs_own_message() || !peer.sends.is_empty() {
                 self.activate(from);
@@ -332,7 +364,15 @@ impl Core {
         let len = data.len();
         self.on_announced(
             from,
-            Announcement { envelope, len, eager: len, partner: 0, sequence, grant: None },
+            Announcement {
+                envelope,
+                len,
+                eager: len,
+                partner: 0,
+                sequence,
+                is_attended: false,
+                grant: None,
+            },
             data,
         )
     }
@@ -344,7 +384,9 @@ impl Core {
         payload: &[u8],
     ) -> Result<(), Fault> {
         const MALFORMED: Fault = Fault::Protocol("it sent a malformed offer");
-        let (Offer { op, len, eager }, grant) = wire::split(payload).ok_or(MALFORMED)?;
+        let (Offer { op, len, eager, is_attended }, grant) =
+            wire::split(payload).ok_or(MALFORMED)?;
+        let (eager, is_attended) = (eager as usize, is_attended != 0);
         if eager > len || op == 0 || (eager > 0 && !grant.is_empty()) {
             return Err(MALFORMED);
         }
@@ -354,7 +396,7 @@ impl Core {
         let (envelope, sequence) = (Envelope::of(header), header.sequence);
         self.on_announced(
             from,
-            Announcement { envelope, len, eager, partner: op, sequence, grant },
+            Announcement { envelope, len, eager, partner: op, sequence, is_attended, grant },
             &[],
         )
     }
@@ -370,7 +412,7 @@ impl Core {
             return self.place(id, header.stamp as usize, data);
         }
         // If the last offer is not waiting either, it was refused, and its bytes are dropped.
-        if let Some(message) = peer.queues.unexpected.back_mut()
+        if let Some(message) = peer.queues.unexpected.last_mut()
             && message.announcement.partner == header.tag
         {
             if data.len() > message.announcement.eager - message.data.len() {

@@ -222,6 +222,7 @@ impl Pump<'_> {
             (_, None) => self.post(reply(verdict::REFUSED, 0), &[], None, false)?,
             (Task::Attach, Some(window)) => {
                 let (address, len) = (window.start, open_flag_offset(window.len) + 8);
+                weftlink_memory::keep_shared(address);
                 let memory = Memory { address, len, kind: weftlink_memory::kind_of(address, len) };
                 let path = self.peer.main_path().ok_or(Busy)?;
                 // SAFETY: `close_window` deregisters the region before it frees the memory, and the

@@ -42,7 +42,8 @@ impl Envelope {
 }
 
 impl Endpoint {
-    /// Starts a send. `may_batch` lets it wait for the next poll if it is one of many.
+    /// Starts a send. `may_batch` is for a caller that may do other things before it polls. The send
+    /// can then wait for the next poll if it is one of many.
     ///
     /// # Errors
     /// If the peer is gone, the context was aborted, or too many requests are unfinished.
@@ -76,7 +77,7 @@ impl Endpoint {
             && !trace::is_on()
             && let Some(next) = self.core.ops.table.next_id()
         {
-            let options = SendOptions { token: Some(next.token()), more };
+            let options = SendOptions { token: Some(next.token()), more, paced: false };
             // SAFETY: the caller's promise.
             let message = (envelope.header(kind::EAGER), unsafe { &*data });
             let post = peer.post(&mut self.lanes, message, options, Route::Main);
@@ -92,7 +93,7 @@ impl Endpoint {
                 return self.core.ops.insert(held).map(Ticket::of);
             }
         }
-        self.queue(op(), more)
+        self.queue(Op { is_attended: !may_batch, ..op() }, more)
     }
 
     /// Puts an op at the end of its peer's queue, connecting if need be.
@@ -175,7 +176,9 @@ impl Pump<'_> {
         let op = &self.ops.table[id];
         let eager = if is_direct { 0 } else { op.len.min(self.lane().eager_limit) };
         let eager = if grant.is_empty() && self.peer.credit.affords(eager) { eager } else { 0 };
-        let payload = wire::join(&Offer { op: id.bits(), len: op.len, eager }, &grant);
+        let is_attended = op.is_attended.into();
+        let offer = Offer { op: id.bits(), len: op.len, eager: eager as u32, is_attended };
+        let payload = wire::join(&offer, &grant);
         self.post(op.envelope.header(kind::OFFER), &payload, Some(id), eager > 0)?;
         self.peer.credit.spend(eager);
         let op = &mut self.ops.table[id];

@@ -111,6 +111,12 @@ impl Guard<'_> {
         unsafe { &mut *self.inner.state.get() }
     }
 
+    /// Whether anything runs in the background that has to be advanced after each event.
+    #[inline(always)]
+    pub fn has_tasks(&mut self) -> bool {
+        self.state().tasks.is_busy()
+    }
+
     /// Advances the tasks, unlocks, and then does what may run the user's code: wakers and chores.
     #[cold]
     fn unlock_and_wake(&mut self) {

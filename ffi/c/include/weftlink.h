@@ -2077,8 +2077,8 @@ weftlink_result weftlink_lock_object_remove(const struct weftlink_lock_object *o
 weftlink_result weftlink_lock_object_free(struct weftlink_lock_object *object);
 
 /**
- * Allocates zeroed memory that the other ranks of this host can map. A large message sent from it
- * is copied once, by its receiver. It takes whole pages and a few system calls, so keep it.
+ * Allocates zeroed memory that the other ranks of this host can map. A large message to or from it
+ * is copied only once. It takes whole pages and a few system calls, so keep it.
  */
 weftlink_result weftlink_allocate(size_t bytes, void **memory);
 

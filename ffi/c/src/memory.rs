@@ -38,8 +38,8 @@ fn known_vendor(number: weftlink_vendor) -> Result<Vendor, Failed> {
     }
 }
 
-/// Allocates zeroed memory that the other ranks of this host can map. A large message sent from it
-/// is copied once, by its receiver. It takes whole pages and a few system calls, so keep it.
+/// Allocates zeroed memory that the other ranks of this host can map. A large message to or from it
+/// is copied only once. It takes whole pages and a few system calls, so keep it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_allocate(
     bytes: usize,

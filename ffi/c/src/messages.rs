@@ -43,8 +43,8 @@ unsafe fn post_send(
 
 /// Keeps the code for GPUs out of the usual path, where it would cost a tenth more instructions.
 #[inline(never)]
-fn apart(post: impl FnOnce() -> weftlink::Result<Ticket>) -> Result<Ticket, Failed> {
-    Ok(post()?)
+fn apart<T>(call: impl FnOnce() -> weftlink::Result<T>) -> Result<T, Failed> {
+    Ok(call()?)
 }
 
 #[inline(always)]
@@ -104,7 +104,17 @@ pub unsafe extern "C" fn weftlink_recv(
     boundary(|| unsafe {
         let comm = communicator(comm)?;
         check_status(status)?;
-        wait(comm, post_recv(comm, (buffer, bytes), (source, tag))?, status)
+        let (buffer, channel) = (arguments::buffer("buffer", buffer, bytes)?, comm.channel());
+        let (source, tag) = selector(source, tag)?;
+        let outcome = match Gpu::may_be_in_use() {
+            true => apart(move || {
+                let ticket = channel.post_recv_into(RawBuffer::detect(buffer)?, source, tag)?;
+                channel.endpoint().wait(ticket)
+            })?,
+            false => channel.recv_raw(buffer, source, tag)?,
+        };
+        report(status, || channel.status(outcome));
+        Ok(())
     })
 }
 

@@ -110,7 +110,9 @@ pub(super) fn read_request(bytes: &[u8]) -> Option<(Head, Items<'_>)> {
         let ([number @ .., len], after) = rest.split_first_chunk::<9>()?;
         let name;
         (name, rest) = after.split_at_checked(usize::from(*len)).filter(|_| *len > 0)?;
-        items.push((str::from_utf8(name).ok()?, u64::from_le_bytes(*number)));
+        // SAFETY: ASCII is UTF-8, and much quicker to recognise.
+        let ascii = name.is_ascii().then(|| unsafe { str::from_utf8_unchecked(name) });
+        items.push((ascii.or_else(|| str::from_utf8(name).ok())?, u64::from_le_bytes(*number)));
     }
     (rest.is_empty() && !items.is_empty()).then(|| (bytemuck::pod_read_unaligned(head), items))
 }

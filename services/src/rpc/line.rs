@@ -115,7 +115,7 @@ impl Line {
         if self.arriving.is_some() || !endpoint.has_waiting() {
             return None;
         }
-        let found = endpoint.probe(self.connection.selector(None)).ok()??;
+        let found = endpoint.peek(self.connection)?;
         Some((Header::decode(found.tag, found.stamp), found))
     }
 
@@ -127,11 +127,21 @@ impl Line {
         (header, len): (Header, usize),
         spare: &mut Spare,
     ) -> Result<Option<Message>> {
-        let selector = self.connection.selector(None);
         let mut bytes = if len == 0 { Vec::new() } else { spare.0.pop().unwrap_or_default() };
-        if endpoint.take_whole(selector, &mut bytes) {
+        if endpoint.take_whole(self.connection, &mut bytes) {
             return Ok(Some((header, bytes)));
         }
+        self.start_receiving(endpoint, (header, len), bytes)
+    }
+
+    #[inline(never)]
+    fn start_receiving(
+        &mut self,
+        endpoint: &mut Endpoint,
+        (header, len): (Header, usize),
+        mut bytes: Vec<u8>,
+    ) -> Result<Option<Message>> {
+        let selector = self.connection.selector(None);
         bytes.clear();
         bytes.try_reserve_exact(len).map_err(|_| Error::out_of_memory("receive a message"))?;
         bytes.resize(len, 0);

@@ -72,8 +72,8 @@ fn it_advances_on_the_heap_while_the_caller_makes_no_call() {
         Cast::new(2, 1, fabric).run(|client| {
             let (offloaded, block) = (client.offload(&client.world).unwrap(), 1 << 19);
             let (rank, mut memory) = (offloaded.rank(), vec![0u8; 5 * block]);
-            // Whole pages, for on URMA any other bytes wait for the caller.
-            let skipped = memory.as_ptr().align_offset(64 << 10);
+            // Not whole pages, for those alone would need no thread on URMA.
+            let skipped = memory.as_ptr().align_offset(64 << 10) + 24;
             let (input, output) = memory[skipped..][..4 * block].split_at_mut(2 * block);
             input.copy_from_slice(&noise(rank as u64, 2 * block));
             let address = output.as_ptr().addr() as u64;

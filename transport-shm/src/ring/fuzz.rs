@@ -3,7 +3,8 @@
 use super::*;
 
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
-    let lens = [0, 96, 97, NOTIFICATION].into_iter().chain([MAX_PAYLOAD as u32 - 1; 17]);
+    let lens =
+        [0, 96, 97, RESTART | 97, NOTIFICATION].into_iter().chain([MAX_PAYLOAD as u32 - 1; 33]);
     vec![lens.flat_map(|len| (1 << LAP_SHIFT | len).to_le_bytes()).collect()]
 }
 

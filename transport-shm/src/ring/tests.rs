@@ -14,15 +14,30 @@ impl Ring {
     }
 }
 
+impl Default for Producer {
+    fn default() -> Self {
+        Self::new(if cfg!(loom) { 256 } else { 4 * MAX_PAYLOAD as u32 })
+    }
+}
+
 fn payload(number: usize, len: usize) -> Vec<u8> {
     (0..len).map(|index| (index * 7 + number) as u8).collect()
 }
 
 /// Pushes message `number`, if there is room.
 pub(crate) fn try_push(producer: &mut Producer, ring: &Ring, number: usize, len: usize) -> bool {
+    try_push_at_pace(producer, ring, (number, len), false)
+}
+
+fn try_push_at_pace(
+    producer: &mut Producer,
+    ring: &Ring,
+    (number, len): (usize, usize),
+    is_paced: bool,
+) -> bool {
     let header = [number as u8; HEADER_BYTES];
     // SAFETY: each test has one producer, and keeps to the limit.
-    unsafe { producer.push(ring, RecordKind::Message, &header, &payload(number, len)) }
+    unsafe { producer.push(ring, RecordKind::Message, (&header, &payload(number, len)), is_paced) }
 }
 
 /// Checks and releases message `number`, if it is there.
@@ -62,6 +77,35 @@ mod real {
     }
 
     #[test]
+    fn a_consumer_that_keeps_up_keeps_payloads_in_the_window_and_the_rest_free() {
+        let (ring, mut producer) = (Ring::boxed(), Producer::default());
+        let mut consumer = Consumer::default();
+        for number in 0..100 {
+            assert!(try_push(&mut producer, &ring, number, MAX_PAYLOAD));
+            assert!(try_pop(&mut consumer, &ring, number, MAX_PAYLOAD));
+            assert!(producer.produced.offset() <= producer.window);
+        }
+        let pushed =
+            (0..).take_while(|&it| try_push(&mut producer, &ring, it, MAX_PAYLOAD)).count();
+        assert_eq!(pushed, DATA_BYTES as usize / MAX_PAYLOAD);
+        assert!(!producer.gained_room(&ring));
+        assert!((0..pushed).all(|number| try_pop(&mut consumer, &ring, number, MAX_PAYLOAD)));
+    }
+
+    #[test]
+    fn a_paced_stream_has_one_window_under_way() {
+        let (ring, mut producer) = (Ring::boxed(), Producer::default());
+        let (mut consumer, mut pushed) = (Consumer::default(), 0);
+        for taken in 0..100 {
+            while try_push_at_pace(&mut producer, &ring, (pushed, MAX_PAYLOAD), true) {
+                pushed += 1;
+            }
+            assert_eq!(pushed - taken, producer.window as usize / MAX_PAYLOAD);
+            assert!(try_pop(&mut consumer, &ring, taken, MAX_PAYLOAD));
+        }
+    }
+
+    #[test]
     fn messages_cross_threads_whole_while_the_counters_wrap() {
         let mut random = fastrand::Rng::with_seed(1);
         let lens: Vec<usize> = (0..20_000)
@@ -77,9 +121,11 @@ mod real {
         start.store(&ring.consumed.0);
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                let mut producer = Producer { produced: start, known_consumed: start };
+                let mut producer =
+                    Producer { produced: start, known_consumed: start, ..Producer::default() };
                 for (number, &len) in lens.iter().enumerate() {
-                    while !try_push(&mut producer, &ring, number, len) {
+                    let is_paced = number / 500 % 2 == 1;
+                    while !try_push_at_pace(&mut producer, &ring, (number, len), is_paced) {
                         std::thread::yield_now();
                     }
                 }

@@ -24,10 +24,10 @@ impl Link {
         self.outbox.is_blocked()
     }
 
-    /// Whether it holds back messages that the kernel has not been offered.
+    /// Whether it holds back messages that are not on their way.
     #[inline]
     pub(crate) fn is_holding(&self) -> bool {
-        !self.is_blocked() && self.outbox.len() > 0
+        !self.is_blocked() && !self.outbox.is_settled()
     }
 
     /// Whether room has come for a post that was busy. It says so once.
@@ -58,7 +58,7 @@ impl Link {
         } else {
             // SAFETY: the borrow ends before this returns.
             unsafe { self.outbox.borrow(Span::of(payload)) };
-            self.transmit(events);
+            self.transmit_or_cork(options.more && payload.len() > MAX_HELD_PAYLOAD, events);
             self.outbox.stop_borrowing();
         }
         self.finish(options.token)
@@ -157,13 +157,18 @@ impl Link {
     /// Offers the outbox to the kernel, and after it the answers to the peer's flushes.
     #[inline]
     pub(crate) fn transmit(&mut self, events: &mut Events) {
+        self.transmit_or_cork(false, events);
+    }
+
+    #[inline]
+    fn transmit_or_cork(&mut self, more: bool, events: &mut Events) {
         loop {
-            if self.outbox.len() > 0
-                && let Err(errno) = self.outbox.transmit(&self.socket)
+            if !self.outbox.is_settled()
+                && let Err(errno) = self.outbox.transmit(&self.socket, more)
             {
                 return self.stop(&self.failure(Some(errno)), events);
             }
-            if self.is_blocked() {
+            if !self.outbox.is_settled() {
                 return;
             }
             self.connected = true;
@@ -196,7 +201,7 @@ impl Link {
     fn finish(&mut self, token: Option<Token>) -> Result<Post> {
         self.check_unbroken()?;
         match token {
-            Some(token) if self.outbox.len() > 0 => {
+            Some(token) if !self.outbox.is_settled() => {
                 self.unsent_posts.push(token);
                 Ok(Post::Pending)
             }

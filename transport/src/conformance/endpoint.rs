@@ -133,7 +133,12 @@ impl Endpoint {
         scratch.extend_from_slice(payload);
         let (header, payload) = scratch[sent % 8..].split_first_chunk().expect("it was appended");
         let send = |transport: &mut dyn Transport, token| {
-            transport.send(link, header, payload, SendOptions { token, more: style.more })
+            transport.send(
+                link,
+                header,
+                payload,
+                SendOptions { token, more: style.more, paced: false },
+            )
         };
         let accepted = if style.token {
             self.post(|transport, token| send(transport, Some(token))).map(|token| token.is_some())

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use weftlink_transport::{Access, MemoryKind};
 
-use super::Exposure;
+use super::{Exposure, Grant};
+use crate::endpoint::lane::Lane;
 use crate::endpoint::op::{OpId, Role, Stage};
 use crate::endpoint::peer::Path;
 use crate::endpoint::pump::{Busy, Pump, Urgent};
@@ -30,7 +31,9 @@ pub(in crate::endpoint) struct Asking {
     unasked: Vec<Range<usize>>,
     /// How often a part's length is halved, since a registration failed.
     halvings: u32,
-    owes_done: bool,
+    pub(super) owes_done: bool,
+    /// What the receiver reads by itself while the sender writes, and the key for that.
+    pub(super) own_share: Option<(Range<usize>, Box<Grant>)>,
 }
 
 pub(super) struct Part {
@@ -44,6 +47,19 @@ pub(super) struct Part {
 }
 
 impl Part {
+    pub(super) fn new(id: u32, range: Range<usize>, link: u64, exposure: Exposure) -> Self {
+        Self { id, range, link, arrived: 0, exposure }
+    }
+
+    /// Ends the sender's access to it.
+    pub(super) fn revoke(self, lanes: &mut [Lane]) {
+        if let (Exposure::Mapped { pages, .. }, false) = (&self.exposure, self.is_whole()) {
+            // SAFETY: they are the buffer's own, and it has not gone back to its owner yet.
+            unsafe { weftlink_memory::make_private(*pages) };
+        }
+        self.exposure.revoke(lanes);
+    }
+
     pub(super) fn is_whole(&self) -> bool {
         self.arrived == self.range.len()
     }
@@ -80,9 +96,9 @@ impl Pump<'_> {
         for part in Vec::from_iter(parts.extract_if(.., is_over)) {
             if !part.is_whole() {
                 self.peer.invitations.remove(&part.id);
-                unasked.push(part.range);
+                unasked.push(part.range.clone());
             }
-            part.exposure.revoke(self.lanes);
+            part.revoke(self.lanes);
         }
         while self.ask_for_a_part(id) {}
     }
@@ -128,7 +144,7 @@ impl Pump<'_> {
             let len = self.part_len(path, rest).min(rest.next_multiple_of(CUT)) >> halvings;
             let len = if len < CUT { len.max(1) } else { len / CUT * CUT };
             range.end = range.end.min(range.start + len);
-            // Never as shared memory: a peer's mapping of a caller's buffer cannot be taken back.
+            // Never as shared memory: only whole pages of a mapping can be taken back.
             // SAFETY: the op is live, and keeps the exposure until it is cleaned up.
             exposed = unsafe {
                 self.ops.table[id].expose(
@@ -142,8 +158,7 @@ impl Pump<'_> {
         let (header, grant) = match exposed {
             Some((exposure, grant)) => {
                 let part = self.peer.invite(id);
-                let (range, link) = (range.clone(), grant.link);
-                asking.parts.push(Part { id: part, range, link, arrived: 0, exposure });
+                asking.parts.push(Part::new(part, range.clone(), grant.link, exposure));
                 asking.owes_done = self.peer.rails.is_some();
                 (Header { context: part, ..accept }, grant.to_bytes())
             }

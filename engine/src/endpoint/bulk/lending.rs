@@ -106,7 +106,8 @@ impl Endpoint {
             // SAFETY: the caller's promise, and `reclaim` deregisters it.
             let exposed =
                 (len > 0).then(|| unsafe { lane.expose(&memory, within, access, path.link) });
-            lending.is_served = matches!(exposed, Some(None));
+            lending.is_served =
+                exposed.as_ref().is_some_and(|it| it.is_none() || lane.attributes.target_must_poll);
             if let Some((region, key)) = exposed.flatten() {
                 regions.push((path.lane, region));
                 terms.direct = [part.start, part.end];

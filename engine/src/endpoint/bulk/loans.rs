@@ -26,6 +26,12 @@ pub(in crate::endpoint) enum Exposure {
         region: RegionId,
         pin: Option<Pin>,
     },
+    /// Through a mapping, which no revocation ends.
+    Mapped {
+        lane: usize,
+        region: RegionId,
+        pages: *mut [u8],
+    },
     /// With a key to all of a promised home, which other ops share.
     Shared {
         lane: usize,
@@ -40,6 +46,7 @@ impl Exposure {
                 lanes[lane].transport.deregister(region);
                 lanes[lane].unpin(pin);
             }
+            Self::Mapped { lane, region, .. } => lanes[lane].transport.deregister(region),
             Self::Shared { lane, home } => home.return_key(lane),
         }
     }
@@ -162,7 +169,7 @@ impl Endpoint {
                     still_open.push((*lane, home.clone()));
                 }
             }
-            part.exposure.revoke(&mut self.lanes);
+            part.revoke(&mut self.lanes);
         }
         if !still_open.iter().all(|(lane, home)| home.revoke_keys((*lane, &mut self.lanes[*lane])))
         {

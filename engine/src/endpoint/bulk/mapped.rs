@@ -17,7 +17,10 @@ impl Pump<'_> {
         let (op, path) = (&mut self.ops.table[id], self.peer.path_named(grant.link)?);
         let (Combine { kernel, with, element, arrival_is_left }, lane) =
             (op.combine?, &self.lanes[path.lane]);
-        if !lane.has(Capabilities::MAP) || lane.attributes.needs_local_region || op.eager > 0 {
+        if !lane.has(Capabilities::MAP) || lane.attributes.needs_local_region || op.eager > 0
+            // What has just been made is in the sender's cache, and leaves it faster as a stream.
+            || op.len <= lane.eager_limit
+        {
             return None;
         }
         let whole = 0..op.len;

@@ -3,6 +3,7 @@
 //! - it *reads* all of it with a key from the offer, and says `DONE`;
 //! - it asks for *parts*, each with a key for one link, and the sender *writes* them. That spreads
 //!   a message over rails, and keeps little of it registered at a time;
+//! - it has the sender write through a *mapping* of its buffer, and may read a share meanwhile;
 //! - it asks for a *stream* of `DATA`. This always works, so any failed registration, import, read
 //!   or write ends up here, and it lets the receiver combine the bytes as they come.
 //!
@@ -15,6 +16,7 @@ mod halt;
 mod lending;
 mod loans;
 mod mapped;
+mod pushed;
 mod read;
 mod supply;
 
@@ -67,6 +69,13 @@ impl Pump<'_> {
     pub(super) fn fetch(&mut self, id: OpId) -> Result<(), Busy> {
         let Some(stage) = self.ops.live(id).map(|op| op.stage) else { return Ok(()) };
         self.ops.find_home(id);
+        if stage == Stage::Started && self.invite_mapped_write(id) {
+            return Ok(());
+        } else if self.ops.table[id].extra.as_ref().is_some_and(|it| it.asking.own_share.is_some())
+        {
+            self.read_own_share(id);
+            return Ok(());
+        }
         if stage == Stage::Started && (self.read_rest(id)? || !self.accept(id)?) {
             return Ok(());
         }

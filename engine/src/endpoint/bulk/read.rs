@@ -20,8 +20,12 @@ pub(in crate::endpoint) struct Reading {
 impl Pump<'_> {
     /// The end of an offer: a key to read a long message with, or nothing if that would not pay.
     pub(in crate::endpoint) fn grant_to_read(&mut self, id: OpId) -> Payload {
-        let op = &mut self.ops.table[id];
-        if op.len > self.lanes[self.peer.lane].eager_limit
+        let (op, lane) = (&mut self.ops.table[id], &self.lanes[self.peer.lane]);
+        let is_long = op.len > lane.eager_limit;
+        // A collective's segments are just that long, and a mapping saves each a copy. But a sender
+        // that waits for its receiver's turn at a core loses more.
+        if (is_long
+            || op.len == lane.eager_limit && lane.has(Capabilities::MAP) && !self.config.crowded)
             && op.gpu().is_none()
             && op.extra.as_ref().is_none_or(|extra| extra.offered.is_none())
             && let Some(path) = self.peer.main_path()
@@ -33,11 +37,12 @@ impl Pump<'_> {
             // A read takes one rail, and registers all of the buffer at once.
             let parts_are_better = (self.peer.rails.is_some() || op.len > lane.largest_piece())
                 && lane.can_expose(&MemoryKind::Host, Access::WRITE);
-            if is_mapped
-                || self
-                    .receiver_pulls
-                    .unwrap_or(lane.one_sided_is_faster(op.len) && !parts_are_better)
-            {
+            let is_faster =
+                match self.config.shortest_pulled.filter(|_| lane.has(Capabilities::MAP)) {
+                    Some(shortest) => op.len >= shortest,
+                    None => lane.one_sided_is_faster(op.len) && !parts_are_better,
+                };
+            if is_mapped || is_long && self.config.receiver_pulls.unwrap_or(is_faster) {
                 // SAFETY: the op is live, and keeps the exposure until it is cleaned up.
                 let offered =
                     unsafe { op.expose((self.lanes, path), (&(0..op.len), kind), Access::READ) };

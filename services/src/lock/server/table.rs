@@ -3,9 +3,10 @@
 //! A request for several locks waits in the queue of each, and gets all at once. All queues are in
 //! the order of arrival, so such requests cannot deadlock.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 
+use foldhash::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 use weftlink_tracing::{Origin, events};
@@ -41,6 +42,8 @@ struct Lock {
     waiters: VecDeque<usize>,
     /// Its entry among the timers, while it has waiters.
     alarm: Time,
+    /// The last request that has named it.
+    named_in: u64,
 }
 
 struct Waiter<T> {
@@ -69,6 +72,7 @@ pub(super) struct Table<T> {
     waiters: Slab<Waiter<T>>,
     timers: BTreeSet<(Time, Timer)>,
     counts: Counts,
+    last_request: u64,
     pub(super) last_token: u64,
     /// Nothing is granted before this.
     pub(super) opens_at: Time,
@@ -116,6 +120,12 @@ impl Head {
 }
 
 impl Lock {
+    /// Notes that a request names it, and returns whether it has done so before.
+    #[inline(always)]
+    fn is_repeated_in(&mut self, request: u64) -> bool {
+        std::mem::replace(&mut self.named_in, request) == request
+    }
+
     /// The hold that a request would enter again.
     #[inline(always)]
     fn own_hold(&self, head: &Head) -> Option<&Hold> {
@@ -132,10 +142,11 @@ impl<T> Table<T> {
     pub(super) fn new(last_token: u64, opens_at: Time) -> Self {
         Self {
             locks: Slab::new(),
-            places: HashMap::new(),
+            places: HashMap::default(),
             waiters: Slab::new(),
             timers: BTreeSet::new(),
             counts: Counts::default(),
+            last_request: 0,
             last_token,
             opens_at,
             sweep_above: FEWEST_SWEPT,
@@ -184,10 +195,11 @@ impl<T> Table<T> {
     }
 
     #[inline(always)]
-    fn objection(&self, head: &Head, places: &[usize]) -> Option<String> {
-        places.iter().enumerate().find_map(|(index, place)| {
-            let lock = &self.locks[*place];
-            let cause = if places[..index].contains(place) {
+    fn objection(&mut self, head: &Head, places: &[usize]) -> Option<String> {
+        self.last_request += 1;
+        places.iter().find_map(|place| {
+            let lock = &mut self.locks[*place];
+            let cause = if lock.is_repeated_in(self.last_request) {
                 "is named twice in one batch"
             } else if !head.has(flag::SHARED) && lock.own_hold(head)?.is_shared {
                 "is held by this owner for reading, so it would wait for itself; release it first"
@@ -202,8 +214,13 @@ impl<T> Table<T> {
     fn place_of(&mut self, name: &str) -> usize {
         self.places.get(name).copied().unwrap_or_else(|| {
             let (name, holds, waiters) = (Rc::<str>::from(name), SmallVec::new(), VecDeque::new());
-            let place =
-                self.locks.insert(Lock { name: name.clone(), holds, waiters, alarm: NEVER });
+            let place = self.locks.insert(Lock {
+                name: name.clone(),
+                holds,
+                waiters,
+                alarm: NEVER,
+                named_in: 0,
+            });
             self.places.insert(name, place);
             place
         })
@@ -225,7 +242,8 @@ impl<T> Table<T> {
 
     #[inline(always)]
     fn grant(&mut self, now: Time, head: &Head, places: &[usize], waited: Time) -> Grant {
-        let (mut grant, end) = (Grant::from_slice(&[waited]), now + head.lease);
+        let (mut grant, end) = (Grant::with_capacity(1 + places.len()), now + head.lease);
+        grant.push(waited);
         for &place in places {
             let lock = &mut self.locks[place];
             let own = lock.own_hold(head).map(|own| (own.token, own.is_shared, own.end));
@@ -356,12 +374,15 @@ impl<T> Table<T> {
 
     /// The places of these locks if each is held with its token, or else the first item that is not.
     #[inline(always)]
-    fn held(&self, now: Time, items: &[Item<'_>]) -> Result<Places, usize> {
-        let mut places = Places::new();
+    fn held(&mut self, now: Time, items: &[Item<'_>]) -> Result<Places, usize> {
+        let mut places = Places::with_capacity(items.len());
+        self.last_request += 1;
         for (index, item @ &(name, token)) in items.iter().enumerate() {
             let place = *self.places.get(name).ok_or(index)?;
-            let holds = self.locks[place].holds.iter();
-            let earlier = items[..index].iter().filter(|&other| other == item).count();
+            let lock = &mut self.locks[place];
+            let before = if lock.is_repeated_in(self.last_request) { &items[..index] } else { &[] };
+            let (holds, earlier) =
+                (lock.holds.iter(), before.iter().filter(|&it| it == item).count());
             holds.filter(|hold| hold.token == token && hold.end > now).nth(earlier).ok_or(index)?;
             places.push(place);
         }

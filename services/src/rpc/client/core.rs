@@ -46,7 +46,7 @@ impl Core {
     }
 
     /// Waits for a call, and takes it out. Its reply takes the place of `reply`.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn finish(&self, (key, deadline): (usize, Time), reply: &mut Vec<u8>) -> Result<()> {
         loop {
             let woke = self.hub.wait(self.entry(), deadline, |endpoint, calls| {

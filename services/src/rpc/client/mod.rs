@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use weftlink_engine::Endpoint;
 
 pub use self::call::{Call, LendingCall};
-use self::calls::{Argument, Order};
+use self::calls::{Argument, Calls, Order};
 use self::core::{Core, Owner};
 use super::clock::{self, Time};
 use super::{Error, ErrorKind, Method, Readable, Result, Span, Writable, id_of, method, wire};
@@ -292,7 +292,10 @@ impl Client {
         }
         let core = &*self.owner.0;
         // SAFETY: every exit from here takes the call out, and ends all access to its buffers.
-        let started = core.with(|endpoint, calls| unsafe { calls.start(endpoint, name, order) })?;
+        let start = |endpoint: &mut _, calls: &mut Calls| unsafe {
+            calls.start_or_finish(endpoint, (name, order), reply)
+        };
+        let Some(started) = core.with(start)? else { return Ok(()) };
         let unfinished = CancelOnDrop(core, started.0);
         let result = core.finish(started, reply);
         std::mem::forget(unfinished);

@@ -99,7 +99,9 @@ impl Poller {
         loop {
             let alarm = handlers.alarm().min(self.next_accept).min(close_by);
             let has_chores = hub.wait(Entry::Direct, alarm, |endpoint, sessions| {
-                let has_ticked = sessions.advance(endpoint);
+                let has_ticked = sessions.look_at_clock(endpoint);
+                request.is_open = sessions.take_lone_call(endpoint, &mut request.arrival).is_some();
+                sessions.advance(endpoint);
                 let has_chores = !sessions.woken_tasks.is_empty()
                     || !sessions.cancelled.is_empty()
                     || sessions
@@ -107,7 +109,9 @@ impl Poller {
                         .is_some_and(|time| time != close_by || sessions.is_drained())
                     || sessions.ticks.last() >= alarm
                     || has_ticked && self.has_new_callers();
-                if let Some(arrival) = sessions.next_call(endpoint) {
+                if !request.is_open
+                    && let Some(arrival) = sessions.next_call(endpoint)
+                {
                     if weftlink_tracing::is_on() {
                         let name = handlers.name_of(arrival.method).unwrap_or_default();
                         Sessions::trace_begin(endpoint, &arrival, name);

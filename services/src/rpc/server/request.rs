@@ -98,6 +98,7 @@ impl Request {
         let ending = self.with(|endpoint, sessions| {
             if is_polling {
                 endpoint.catch_up();
+                sessions.look_at_clock(endpoint);
                 sessions.advance(endpoint);
             }
             sessions.ending_of(self.key(), None)

@@ -3,6 +3,9 @@
 //! Calls are read as they come, so that deadlines start and cancellations are seen. Each client has
 //! a queue of its own, and the clients take turns.
 
+mod ending;
+mod reading;
+
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,11 +16,11 @@ use weftlink_engine::{Connection, Endpoint, PeerId};
 use weftlink_tracing::events;
 
 use super::transfers::Transfers;
-use crate::rpc::clock::{self, MILLISECOND, NEVER, Ticks, Time};
+use crate::rpc::ErrorKind;
+use crate::rpc::clock::{MILLISECOND, Ticks, Time};
 use crate::rpc::hub::{State, Woken};
-use crate::rpc::line::{Line, Message, Spare};
-use crate::rpc::wire::{self, Header, Summons, Terms};
-use crate::rpc::{Error, ErrorKind};
+use crate::rpc::line::{Line, Spare};
+use crate::rpc::wire::{self, Header, Terms};
 
 /// While a client has this much in open arguments, or in replies that it has not taken, its calls
 /// are left unread. The engine's credit then holds it back.
@@ -191,13 +194,19 @@ impl Sessions {
         open.ending
     }
 
-    /// Acts on all that has happened. Returns whether the kernel has ticked.
+    /// Returns whether the kernel has ticked. [`advance`](Self::advance) must follow.
     #[inline(always)]
-    pub(super) fn advance(&mut self, endpoint: &mut Endpoint) -> bool {
+    pub(super) fn look_at_clock(&mut self, endpoint: &mut Endpoint) -> bool {
         let has_ticked = self.ticks.look();
         if has_ticked {
             self.on_tick(endpoint);
         }
+        has_ticked
+    }
+
+    /// Acts on all that has happened.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, endpoint: &mut Endpoint) {
         if !self.busy.is_empty() {
             self.tend_busy(endpoint);
         }
@@ -212,7 +221,6 @@ impl Sessions {
             }
         }
         self.transfers.reap(endpoint, &mut self.woken);
-        has_ticked
     }
 
     /// A thread that always has a call to run would not poll otherwise.
@@ -224,120 +232,6 @@ impl Sessions {
             self.next_sweep = self.ticks.last() + SWEEP_EVERY;
             self.sweep(endpoint);
         }
-    }
-
-    #[inline(never)]
-    fn tend_busy(&mut self, endpoint: &mut Endpoint) {
-        for index in (0..self.busy.len()).rev() {
-            let peer = self.busy[index];
-            let session = &mut self.sessions[peer];
-            session.line.flush(endpoint);
-            let message = session.line.finish(endpoint);
-            if session.line.is_idle() {
-                session.is_busy = false;
-                self.busy.swap_remove(index);
-            }
-            match message.map_or(Ok(()), |message| self.on_message(endpoint, peer, message)) {
-                Ok(()) => self.enlist(peer),
-                Err(cause) => self.expel(endpoint, peer, &cause),
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn hear(&mut self, endpoint: &mut Endpoint, peer: PeerId) {
-        match self.read_all(endpoint, peer) {
-            Ok(()) => self.enlist(peer),
-            Err(cause) => self.expel(endpoint, peer, &cause),
-        }
-    }
-
-    #[inline(always)]
-    fn read_all(&mut self, endpoint: &mut Endpoint, peer: PeerId) -> Result<(), String> {
-        while let Some(session) = self.sessions.get_mut(peer)
-            && !session.is_clogged()
-            && let Some((header, found)) = session.line.peek(endpoint)
-        {
-            let longest = match header {
-                Some(Header::Call(_)) if session.open_bytes > CLIENT_BYTES => break,
-                Some(Header::Call(call)) => {
-                    self.terms.max_message as usize + usize::from(call.lends) * wire::PAIR_BYTES
-                }
-                // Its receive has been withdrawn.
-                Some(Header::Pulled { .. }) => {
-                    endpoint.discard_waiting(session.line.connection, found.tag);
-                    continue;
-                }
-                _ => 0,
-            };
-            let header = header.filter(|_| found.len <= longest).ok_or(MALFORMED)?;
-            let received = session.line.receive(endpoint, (header, found.len), &mut self.spare);
-            if let Some(message) = received.map_err(|cause| cause.to_string())? {
-                self.on_message(endpoint, peer, message)?;
-            }
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn on_message(
-        &mut self,
-        endpoint: &mut Endpoint,
-        peer: PeerId,
-        (header, bytes): Message,
-    ) -> Result<(), String> {
-        match header {
-            Header::Call(summons) => self.on_call(endpoint, peer, summons, bytes),
-            Header::Cancel { id } => {
-                let session = &mut self.sessions[peer];
-                let key = CallKey { peer, client: session.number, id };
-                match session.call(id) {
-                    Some(_) => self.give_up(endpoint, key, ErrorKind::Cancelled),
-                    None => refuse(endpoint, &mut session.line, id, ErrorKind::Cancelled),
-                }
-                Ok(())
-            }
-            _ => Err(MALFORMED.into()),
-        }
-    }
-
-    #[inline(always)]
-    fn on_call(
-        &mut self,
-        endpoint: &mut Endpoint,
-        peer: PeerId,
-        Summons { id, method, timeout, is_one_way, lends }: Summons,
-        mut argument: Vec<u8>,
-    ) -> Result<(), String> {
-        let clients = self.sessions.len();
-        let (session, slot) = (&mut self.sessions[peer], wire::slot_of(id));
-        if slot >= self.terms.window as usize || matches!(session.open.get(slot), Some(Some(_))) {
-            return Err("it has made more calls than its window allows".into());
-        }
-        // There is room for one call of each client, however many the others have.
-        let room = self.capacity + if session.open_calls == 0 { clients } else { 0 };
-        if self.close_by.is_some() || self.open_calls >= room && !is_one_way {
-            let kind = self.close_by.map_or(ErrorKind::Busy, |_| ErrorKind::ShuttingDown);
-            refuse(endpoint, &mut session.line, id, kind);
-            return Ok(());
-        }
-        let lent = if lends { wire::pop_pair(&mut argument).ok_or(MALFORMED)? } else { [0; 2] };
-        let deadline = match timeout {
-            wire::NO_TIMEOUT => NEVER,
-            _ => self.ticks.deadline(Time::from(timeout) * MILLISECOND),
-        };
-        if session.open.len() <= slot {
-            session.open.resize_with(slot + 1, || None);
-        }
-        let (stage, bytes) = (Stage::Queued, argument.capacity());
-        session.open[slot] =
-            Some(Open { id, stage, is_one_way, bytes, deadline, ending: None, waker: None });
-        session.open_calls += 1;
-        session.open_bytes += bytes;
-        self.open_calls += 1;
-        let key = CallKey { peer, client: session.number, id };
-        session.queued.push_back(Arrival { key, method, argument, deadline, lent });
-        Ok(())
     }
 
     /// The oldest call of the client whose turn it is.
@@ -397,81 +291,7 @@ impl Sessions {
         let (size, request) = (arrival.argument.len() as u64, arrival.key.id.into());
         events::HandlingBegin { origin, peer, name, size, request }.record();
     }
-
-    /// Notes that nobody wants a call's reply. It stays open until it has had one.
-    #[cold]
-    fn give_up(&mut self, endpoint: &mut Endpoint, key: CallKey, kind: ErrorKind) {
-        let open = self.sessions[key.peer].call(key.id);
-        let Some(open) = open.filter(|open| open.ending.is_none()) else { return };
-        open.ending = Some(kind);
-        self.woken.add(&mut open.waker);
-        if open.stage == Stage::Started {
-            self.cancelled.push(key);
-            let error = Error::after_running(kind, cause_of(kind));
-            self.transfers.fail(endpoint, |it| it.call == key, &error, &mut self.woken);
-        }
-    }
-
-    /// Finds the calls that are late, and the clients that are gone.
-    #[cold]
-    fn sweep(&mut self, endpoint: &mut Endpoint) {
-        let (now, mut ending, mut gone) = (clock::now(), Vec::new(), Vec::new());
-        for (peer, session) in &self.sessions {
-            if session.line.check(endpoint).is_err() {
-                // Its one-way calls still run.
-                let keys = session.keys(|open| !open.is_one_way);
-                ending.extend(keys.into_iter().map(|key| (key, ErrorKind::ConnectionLost)));
-                let has_more = !session.queued.is_empty()
-                    || session.line.is_receiving()
-                    || session.line.peek(endpoint).is_some();
-                let is_running = |open: &Open| open.is_one_way && open.deadline > now;
-                let has_more = has_more || !session.keys(is_running).is_empty();
-                // A new peer may be about to get its place.
-                let is_removed = endpoint.counters(peer).is_err();
-                gone.extend((!has_more || is_removed).then_some(peer));
-            } else if session.open_calls > 0 {
-                let keys = session.keys(|open| open.deadline <= now);
-                ending.extend(keys.into_iter().map(|key| (key, ErrorKind::Timeout)));
-            }
-        }
-        ending.into_iter().for_each(|(key, kind)| self.give_up(endpoint, key, kind));
-        gone.into_iter().for_each(|peer| self.close(endpoint, peer));
-    }
-
-    #[cold]
-    fn expel(&mut self, endpoint: &mut Endpoint, peer: PeerId, cause: &str) {
-        log::warn!("a server disconnects {}: {cause}", endpoint.name(peer));
-        self.close(endpoint, peer);
-    }
-
-    fn close(&mut self, endpoint: &mut Endpoint, peer: PeerId) {
-        let keys = self.sessions.get(peer).map(|it| it.keys(|_| true)).unwrap_or_default();
-        keys.into_iter().for_each(|key| self.give_up(endpoint, key, ErrorKind::ConnectionLost));
-        let Some(session) = self.sessions.remove(peer) else { return };
-        self.open_calls -= session.queued.len();
-        self.turns.retain(|&other| other != peer);
-        self.busy.retain(|&other| other != peer);
-        session.line.hang_up(endpoint);
-    }
-
-    /// Whether every call has had its reply, and that has left.
-    pub(super) fn is_drained(&self) -> bool {
-        self.open_calls == 0 && self.busy.is_empty()
-    }
-
-    pub(super) fn close_all(&mut self, endpoint: &mut Endpoint) {
-        for peer in Vec::from_iter(self.sessions.keys()) {
-            let session = &mut self.sessions[peer];
-            let has_told_all = session.line.backlog() == 0 && !session.line.has_gap;
-            if has_told_all && session.open_calls == session.queued.len() {
-                session.line.send(endpoint, Header::Drained, &mut Vec::new());
-            }
-            self.close(endpoint, peer);
-        }
-    }
 }
-
-const MALFORMED: &str = "it sent a message that is malformed or over the limit";
 
 pub(super) fn cause_of(kind: ErrorKind) -> &'static str {
     match kind {
@@ -481,12 +301,6 @@ pub(super) fn cause_of(kind: ErrorKind) -> &'static str {
         ErrorKind::Cancelled => "the client has cancelled it",
         _ => "the connection has ended",
     }
-}
-
-#[cold]
-fn refuse(endpoint: &mut Endpoint, line: &mut Line, id: u32, kind: ErrorKind) {
-    let header = Header::Reply { id, failure: Some((kind, false)) };
-    line.send(endpoint, header, &mut cause_of(kind).into());
 }
 
 impl CallKey {

@@ -3,13 +3,17 @@
 //! A call waits in the queue until there is a connection with room in its window. It is sent once,
 //! and keeps its slot until the server has replied, even if its caller has given it up.
 
+mod at_once;
+mod lending;
+mod trace;
+
 use std::collections::VecDeque;
 use std::task::Waker;
 
 use slab::Slab;
-use weftlink_engine::{Endpoint, Outcome, RawBuffer, Ticket};
-use weftlink_tracing::events;
+use weftlink_engine::{Endpoint, RawBuffer, Ticket};
 
+use self::trace::Trace;
 use crate::rpc::clock::{self, MILLISECOND, NEVER, Ticks, Time};
 use crate::rpc::hub::{State, Woken};
 use crate::rpc::line::{Line, Message, Spare};
@@ -74,14 +78,12 @@ struct Entry {
     trace: Option<Box<Trace>>,
 }
 
-struct Trace {
-    name: String,
-    caller: u64,
-    /// The peer and the id, once it has been sent.
-    sent_as: Option<(i64, u64)>,
-}
-
 impl Entry {
+    #[inline(always)]
+    fn new(order: Order, stage: Stage, deadline: Time) -> Self {
+        Self { order, stage, deadline, tickets: Vec::new(), result: None, waker: None, trace: None }
+    }
+
     /// A failure does not wait for the transfers, which its taker ends.
     #[inline(always)]
     fn is_ready(&self) -> bool {
@@ -131,27 +133,19 @@ impl Calls {
     /// # Safety
     /// What the order points to stays valid until the call has been taken out, and its stalled
     /// operations have been ended.
-    #[inline(always)]
     pub(super) unsafe fn start(
         &mut self,
         endpoint: &mut Endpoint,
         name: &str,
         order: Order,
     ) -> (usize, Time) {
-        // A server that has gone meanwhile should show now, while the call has certainly not run.
-        if self.ticks.look() {
-            endpoint.catch_up();
-            self.advance(endpoint);
-        }
+        self.catch_up_on_a_new_tick(endpoint);
         let (timeout, deadline) = (order.timeout, self.ticks.deadline(order.timeout));
         self.next_deadline = self.next_deadline.min(deadline);
-        let trace = weftlink_tracing::is_on().then(|| {
-            let caller = weftlink_tracing::trace_label();
-            Box::new(Trace { name: name.to_owned(), caller, sent_as: None })
-        });
-        let (stage, tickets) = (Stage::Queued, Vec::new());
-        let entry = Entry { order, stage, deadline, tickets, result: None, waker: None, trace };
-        let key = self.entries.insert(entry);
+        let key = self.entries.insert(Entry::new(order, Stage::Queued, deadline));
+        if weftlink_tracing::is_on() {
+            self.entries[key].trace = Some(Trace::new(name));
+        }
         if self.queued.is_empty() && self.has_room() {
             self.send(endpoint, key, timeout);
         } else {
@@ -160,24 +154,43 @@ impl Calls {
         (key, deadline)
     }
 
+    /// A server that has gone meanwhile should show now, while a call has certainly not run.
+    #[inline(always)]
+    fn catch_up_on_a_new_tick(&mut self, endpoint: &mut Endpoint) {
+        if self.ticks.look() {
+            endpoint.catch_up();
+            self.advance(endpoint);
+        }
+    }
+
+    /// The header of a call that is to have the next slot of the window.
+    #[inline(always)]
+    fn summons(&self, order: &Order, time_left: Time) -> Summons {
+        Summons {
+            id: self.sent << wire::SLOT_BITS | self.window.vacant_key() as u32,
+            method: order.method,
+            timeout: time_left.div_ceil(MILLISECOND).min(wire::NO_TIMEOUT.into()) as u32,
+            is_one_way: order.is_one_way,
+            lends: order.lent.is_some(),
+        }
+    }
+
     #[inline(always)]
     fn has_room(&self) -> bool {
         self.line.is_some() && self.window.len() < self.terms.window as usize
     }
 
-    #[inline(always)]
     fn send(&mut self, endpoint: &mut Endpoint, key: usize, time_left: Time) {
+        let summons @ Summons { id, is_one_way, lends, .. } =
+            self.summons(&self.entries[key].order, time_left);
         let (entry, Some(line)) = (&mut self.entries[key], &self.line) else { return };
-        let Order { method, is_one_way, ref argument, ref lent, .. } = entry.order;
-        let (bytes, lends) = (argument.bytes(), lent.is_some());
+        let (argument, header) = (&entry.order.argument, Header::Call(summons));
+        let bytes = argument.bytes();
         let len = bytes.len() - usize::from(lends) * wire::PAIR_BYTES;
         if len > self.terms.max_message as usize || time_left == 0 {
             return self.refuse(key, len);
         }
         self.sent = self.sent.wrapping_add(1);
-        let id = self.sent << wire::SLOT_BITS | self.window.vacant_key() as u32;
-        let timeout = time_left.div_ceil(MILLISECOND).min(wire::NO_TIMEOUT.into()) as u32;
-        let header = Header::Call(Summons { id, method, timeout, is_one_way, lends });
         if let Some(trace) = &mut entry.trace {
             trace.begin(endpoint, line, id, len);
         }
@@ -193,8 +206,15 @@ impl Calls {
                 return self.lose(endpoint, &lost(cause));
             }
         };
-        self.window.insert((id, (!is_one_way).then_some(key)));
-        entry.stage = Stage::Sent(id);
+        self.window.insert((id, None));
+        self.await_reply(key, (id, is_one_way), ticket);
+    }
+
+    /// For a call that has been posted, and has its slot.
+    #[inline(always)]
+    fn await_reply(&mut self, key: usize, (id, is_one_way): (u32, bool), ticket: Ticket) {
+        self.window[wire::slot_of(id)].1 = (!is_one_way).then_some(key);
+        self.entries[key].stage = Stage::Sent(id);
         self.watch(key, ticket, Moving::Argument);
         if is_one_way {
             self.settle(key, Ok(Vec::new()));
@@ -331,9 +351,10 @@ impl Calls {
     }
 
     /// Acts on all that has happened.
-    #[inline(always)]
     pub(super) fn advance(&mut self, endpoint: &mut Endpoint) {
-        self.read(endpoint);
+        if endpoint.has_waiting() || self.line.as_ref().is_some_and(Line::is_receiving) {
+            self.read(endpoint);
+        }
         if !self.moving.is_empty() {
             self.reap(endpoint);
         }
@@ -357,30 +378,6 @@ impl Calls {
         }
     }
 
-    #[inline(never)]
-    fn reap(&mut self, endpoint: &mut Endpoint) {
-        for index in (0..self.moving.len()).rev() {
-            let (key, mut failure) = (self.moving[index], None);
-            let entry = &mut self.entries[key];
-            entry.tickets.retain(|&(ticket, what)| {
-                let Some(outcome) = endpoint.take(ticket) else { return true };
-                // If its input has not arrived, that is for the handler to judge.
-                failure = failure.take().or(outcome.err().filter(|_| what != Moving::Input));
-                false
-            });
-            if entry.tickets.is_empty() {
-                self.moving.swap_remove(index);
-            }
-            if let Some(cause) = failure.filter(|_| !matches!(entry.result, Some(Err(_)))) {
-                entry.result = None;
-                let cause = format!("a transfer of its bytes has failed: {cause}");
-                self.give_up(endpoint, key, ErrorKind::ConnectionLost, &cause);
-            }
-            self.wake_if_ready(key);
-        }
-    }
-
-    #[inline(always)]
     fn read(&mut self, endpoint: &mut Endpoint) {
         if let Err(error) = self.read_all(endpoint) {
             self.lose(endpoint, &error);
@@ -444,72 +441,6 @@ impl Calls {
         }
     }
 
-    /// A call that has been given up lends nothing, and the server will soon hear of that.
-    fn lender(&self, id: u32) -> Option<(usize, [Span; 2])> {
-        let key = self.window.get(wire::slot_of(id)).filter(|slot| slot.0 == id)?.1?;
-        Some((key, self.entries[key].order.lent.as_deref().copied().unwrap_or([Span::EMPTY; 2])))
-    }
-
-    #[inline(never)]
-    fn on_pull(
-        &mut self,
-        endpoint: &mut Endpoint,
-        (id, transfer): (u32, u32),
-        mut bytes: Vec<u8>,
-    ) -> Result<()> {
-        let Some(((key, [input, _]), line)) = self.lender(id).zip(self.line.as_ref()) else {
-            return Ok(());
-        };
-        let part = wire::pop_pair(&mut bytes).and_then(|[offset, len]| input.part(offset, len));
-        let part = part.ok_or_else(malformed)?;
-        self.spare.keep(bytes);
-        // SAFETY: the promise to `start`, and the part lies within the input.
-        let posted = unsafe { line.post(endpoint, Header::Pulled { transfer }, part, false) };
-        self.on_posted(endpoint, key, posted, Moving::Input);
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn on_push(
-        &mut self,
-        endpoint: &mut Endpoint,
-        (id, offset): (u32, u64),
-        found: Outcome,
-    ) -> Result<()> {
-        let Some(connection) = self.line.as_ref().map(|line| line.connection) else {
-            return Ok(());
-        };
-        let Some((key, [_, output])) = self.lender(id) else {
-            endpoint.discard_waiting(connection, found.tag);
-            return Ok(());
-        };
-        let part = output.part(offset, found.len as u64).ok_or_else(malformed)?;
-        // SAFETY: the promise to `start`, and the part lies within the output.
-        let posted = unsafe { endpoint.post_receive_into(connection.selector(None), part) };
-        self.on_posted(endpoint, key, posted, Moving::Output);
-        Ok(())
-    }
-
-    fn on_posted(
-        &mut self,
-        endpoint: &mut Endpoint,
-        key: usize,
-        posted: weftlink_engine::Result<Ticket>,
-        what: Moving,
-    ) {
-        match posted {
-            Ok(ticket) => self.watch(key, ticket, what),
-            // The end of the connection is about to show.
-            Err(_) if self.line.as_ref().is_some_and(|it| it.check(endpoint).is_err()) => {
-                self.give_up(endpoint, key, ErrorKind::ConnectionLost, "the connection has ended");
-            }
-            Err(cause) => {
-                let cause = format!("the memory that it lends cannot be used: {cause}");
-                self.give_up(endpoint, key, ErrorKind::Invalid, &cause);
-            }
-        }
-    }
-
     /// Ends the connection, and fails the calls that were sent on it. The others wait for the next.
     #[cold]
     fn lose(&mut self, endpoint: &mut Endpoint, error: &Error) {
@@ -565,23 +496,4 @@ fn lost(cause: weftlink_engine::Error) -> Error {
 #[cold]
 fn malformed() -> Error {
     Error::after_running(ErrorKind::ConnectionLost, "the server sent a malformed message")
-}
-
-impl Trace {
-    #[cold]
-    fn begin(&mut self, endpoint: &Endpoint, line: &Line, id: u32, len: usize) {
-        let (peer, request) = (endpoint.trace_rank(line.connection.peer()), id.into());
-        self.end(endpoint, true);
-        self.sent_as = Some((peer, request));
-        let (origin, name, size) = (endpoint.trace_origin(), &*self.name, len as u64);
-        events::CallBegin { origin, peer, name, size, request, caller: self.caller }.record();
-    }
-
-    #[cold]
-    fn end(&self, endpoint: &Endpoint, failed: bool) {
-        if let Some((peer, request)) = self.sent_as {
-            let (origin, failed) = (endpoint.trace_origin(), failed.into());
-            events::CallEnd { origin, peer, request, failed }.record();
-        }
-    }
 }
