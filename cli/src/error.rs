@@ -54,6 +54,8 @@ pub(crate) enum Error {
     Record { path: std::path::PathBuf, cause: String },
     #[error("cannot allocate {bytes} bytes; lower --tokens, --hidden or --top-k")]
     TooManyTokens { bytes: usize },
+    #[error("cannot write {}: {cause}; give another --output", path.display())]
+    Unwritable { path: std::path::PathBuf, cause: io::Error },
     #[error("cannot write to standard output: {0}")]
     Output(io::Error),
     /// Every rank has reached this conclusion, so only rank 0 prints it.

@@ -40,6 +40,8 @@ enum Command {
     Check(check::Check),
     /// Predict the time of each algorithm of a collective, and show the choice
     Plan(plan::Plan),
+    /// Measure this machine, and write the choices that beat the defaults to a file
+    Tune(bench::Tune),
     /// List the backends and their devices, and why any is unavailable
     Info,
     /// Record a command's trace events with LTTng, or report on a trace
@@ -69,6 +71,7 @@ fn execute(command: Command) -> error::Result<ExitCode> {
         Command::Bench(bench) => bench.execute(),
         Command::Check(check) => check.execute(),
         Command::Plan(plan) => plan.execute(),
+        Command::Tune(tune) => tune.execute(),
         Command::Flight(flight) => flight.execute(),
         Command::Offload(offload) => offload.execute(),
         Command::Lock(lock) => lock.execute(),

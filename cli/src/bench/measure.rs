@@ -69,7 +69,7 @@ fn warm_up(world: &Communicator, workload: &mut dyn Workload) -> Result<u64> {
 
 /// The slowest rank's time. Ranks with nothing to do wait in the allreduce, where they also serve
 /// their windows.
-fn time_batch(
+pub(super) fn time_batch(
     world: &Communicator,
     workload: &mut dyn Workload,
     iterations: u64,

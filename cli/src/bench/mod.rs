@@ -14,6 +14,7 @@ mod services;
 mod sizes;
 #[cfg(all(test, any(feature = "shm", feature = "tcp")))]
 mod tests;
+mod tune;
 mod workloads;
 
 use std::process::ExitCode;
@@ -24,6 +25,7 @@ use self::catalogue::{Benchmark, NameParser, Participants};
 use self::measure::measure;
 use self::results::Results;
 use self::sizes::{SizeArguments, SizeRange};
+pub(crate) use self::tune::Tune;
 use self::workloads::Pair;
 use crate::error::{Error, Result};
 use crate::job::JobArguments;

@@ -17,7 +17,7 @@ pub(super) struct SizeArguments {
     max_bytes: Option<usize>,
 }
 
-fn parse_size(text: &str) -> Result<usize, &'static str> {
+pub(super) fn parse_size(text: &str) -> Result<usize, &'static str> {
     parse_bytes(text).ok_or("a size must be a number of bytes, such as 4096, 64k or 1.5MiB")
 }
 

@@ -16,5 +16,6 @@ mod reshard;
 mod run;
 mod services;
 mod survivors;
+mod tune;
 #[cfg(feature = "urma")]
 mod urma;
