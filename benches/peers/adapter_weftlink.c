@@ -20,6 +20,16 @@ void lib_start(int *rank, int *ranks) {
 
 void lib_finish(void) { check(weftlink_finish(world)); }
 
+/* It always gives whole pages. */
+void *lib_allocate(size_t alignment, size_t bytes) {
+    void *memory;
+    (void)alignment;
+    check(weftlink_allocate(bytes, &memory));
+    return memory;
+}
+
+void lib_free(void *memory) { check(weftlink_free(memory)); }
+
 void lib_send(const void *data, size_t bytes, int peer) { check(weftlink_send(world, data, bytes, peer, 0)); }
 
 void lib_recv(void *data, size_t bytes, int peer) { check(weftlink_recv(world, data, bytes, peer, 0, NULL)); }

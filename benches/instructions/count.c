@@ -1,6 +1,6 @@
 /* Counts the instructions of small messages under `callgrind --collect-atstart=no`, on two ranks:
  *
- *     count blocking|stream FIFO
+ *     count blocking|stream|broadcast FIFO
  *
  * Rank 0 sends a burst, and tells rank 1 through the FIFO. So no count includes any waiting. */
 #include <fcntl.h>
@@ -10,7 +10,8 @@
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
-#include "../peers/adapter.h"
+/* Included whole, for its communicator. */
+#include "../peers/adapter_weftlink.c"
 
 enum { WARM_UP = 10, ROUNDS = 200, BURST = 50 };
 
@@ -18,7 +19,8 @@ int main(int argc, char **argv) {
     int rank, ranks;
     if (argc != 3) return 2;
     lib_start(&rank, &ranks);
-    int is_stream = !strcmp(argv[1], "stream"), fifo = open(argv[2], O_RDWR);
+    int is_stream = !strcmp(argv[1], "stream"), is_broadcast = !strcmp(argv[1], "broadcast");
+    int fifo = open(argv[2], O_RDWR);
     uint64_t words[BURST], signal = 0;
     for (uint64_t round = 0; round < WARM_UP + ROUNDS; round++) {
         for (int i = 0; i < BURST; i++) words[i] = rank == 0 ? round + i : ~0ull;
@@ -31,7 +33,8 @@ int main(int argc, char **argv) {
         if (is_stream && rank == 0) lib_send_window(words, 8, BURST, 1);
         if (is_stream && rank == 1) lib_recv_window(words, 8, BURST, 0);
         for (int i = 0; i < BURST && !is_stream; i++) {
-            if (rank == 0) lib_send(&words[i], 8, 1);
+            if (is_broadcast) check(weftlink_broadcast(world, &words[i], 8, 0));
+            else if (rank == 0) lib_send(&words[i], 8, 1);
             else lib_recv(&words[i], 8, 0);
         }
         if (round >= WARM_UP) CALLGRIND_TOGGLE_COLLECT;
