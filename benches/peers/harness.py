@@ -33,7 +33,7 @@ MEMORY = {
 }
 OURS = "ours"
 # A peer that takes this many times as long as another is timed only once.
-HOPELESS = 10
+HOPELESS = 4
 
 
 def program(prefix: Path, memory: str) -> Path:
@@ -119,32 +119,35 @@ def markdown(columns: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [columns, ["---"] * len(columns), *rows])
 
 
+Summary = Callable[[list[float]], float]
+
+
 @dataclass
 class Times:
-    """Microseconds, by case and then by library."""
+    """The microseconds of each round, by case and then by library."""
 
-    micros: dict[str, dict[str, float]]
+    rounds: dict[str, dict[str, list[float]]]
 
-    def lead(self, case: str) -> float:
-        return min(time for name, time in self.micros[case].items() if name != OURS) / self.micros[case][OURS]
+    def lead(self, case: str, summary: Summary = min) -> float:
+        times = {name: summary(rounds) for name, rounds in self.rounds[case].items()}
+        return min(time for name, time in times.items() if name != OURS) / times[OURS]
 
-    def leads(self) -> tuple[float, float]:
-        """The geometric mean, and the least."""
-        leads = [self.lead(case) for case in self.micros]
-        return statistics.geometric_mean(leads), min(leads)
+    def report(self) -> str:
+        """A table of the best rounds. A library's median also shows how far apart its cores happened to be."""
+        names = list(next(iter(self.rounds.values())))
+        rows = (
+            [case, *(cell(min(rounds)) for rounds in row.values()), f"{self.lead(case):.2f}"]
+            for case, row in self.rounds.items()
+        )
+        best, median = ([self.lead(case, it) for case in self.rounds] for it in (min, statistics.median))
+        return (
+            f"{markdown(['case', *names, 'lead'], rows)}\n\n"
+            f"The mean lead is {statistics.geometric_mean(best):.2f}, and the least {min(best):.2f}. "
+            f"By medians they are {statistics.geometric_mean(median):.2f} and {min(median):.2f}."
+        )
 
-    def table(self) -> str:
-        names = list(next(iter(self.micros.values())))
-        rows = ([case, *map(cell, row.values()), f"{self.lead(case):.2f}"] for case, row in self.micros.items())
-        return markdown(["case", *names, "lead"], rows)
 
-
-def in_turns(
-    commands: dict[str, str],
-    cases: list[str],
-    rounds: int,
-    summary: Callable[[list[float]], float] = statistics.median,
-) -> Times:
+def in_turns(commands: dict[str, str], cases: list[str], rounds: int) -> Times:
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
 
     def is_outrun(name: str, case: str) -> bool:
@@ -159,4 +162,4 @@ def in_turns(
                 if name == OURS and math.isinf(sample):
                     sys.exit(f"{case} took our library over {CASE_SECONDS} s")
                 samples[name, case].append(sample)
-    return Times({case: {name: summary(samples[name, case]) for name in commands} for case in cases})
+    return Times({case: {name: samples[name, case] for name in commands} for case in cases})
