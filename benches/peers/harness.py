@@ -32,7 +32,7 @@ MEMORY = {
     "unaligned": ["-Daligned_alloc=unaligned_allocate", "-Dfree=unaligned_free", f"{HERE}/unaligned.c"],
 }
 OURS = "ours"
-# A peer that takes this many times as long as another is timed only once.
+# A peer that takes this many times as long as another is timed only twice.
 HOPELESS = 4
 
 
@@ -153,7 +153,9 @@ def in_turns(commands: dict[str, str], cases: list[str], rounds: int) -> Times:
     def is_outrun(name: str, case: str) -> bool:
         """Whether another round could not make this peer the fastest."""
         best = {peer: min(samples[peer, case], default=0) for peer in commands if peer != OURS}
-        return best[name] > 0 and best[name] >= HOPELESS * min(best.values())
+        # One round may have been disturbed.
+        factor = HOPELESS if len(samples[name, case]) > 1 else 10 * HOPELESS
+        return best[name] > 0 and best[name] >= factor * min(best.values())
 
     for _ in range(rounds):
         for name, command in commands.items():
