@@ -205,6 +205,10 @@ impl Builder {
         Ok((domain.open(&options)?, options.local_ip, timeout))
     }
 
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
     pub(crate) fn ports(&self) -> Result<Ports> {
         Ok(Ports::read(&self.settings)?)
     }

@@ -82,6 +82,7 @@ mod logging;
 mod offload;
 mod placement;
 pub mod rpc;
+pub mod stream;
 
 pub use backends::{backends, find_backends};
 pub use builder::{Builder, init};

@@ -24,6 +24,15 @@ pub(crate) enum Error {
     Call(#[from] weftlink::rpc::Error),
     #[error(transparent)]
     Lock(#[from] weftlink::lock::Error),
+    #[error(
+        "cannot store the preload library: {0}; set XDG_CACHE_HOME to a folder of yours that may \
+         hold programs, and has no space or colon in its path"
+    )]
+    NoPlaceForLibrary(String),
+    #[error("this build has no preload library, which needs glibc on x86-64 or AArch64")]
+    NoPreloadLibrary,
+    #[error("cannot write the report to {}: {cause}", path.display())]
+    Report { path: std::path::PathBuf, cause: io::Error },
     #[error("a lock server with no fixed port, or no home, has no usual state file; give --state")]
     NoStateFile,
     #[error("backend {name} is unavailable: {}", crate::backends::why_left_out(name))]

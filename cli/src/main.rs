@@ -15,6 +15,7 @@ mod offload;
 mod output;
 mod plan;
 mod run;
+mod sockets;
 mod trace;
 
 use std::process::ExitCode;
@@ -54,6 +55,8 @@ enum Command {
     /// Serve distributed locks, or hold one while a command runs
     #[command(subcommand)]
     Lock(lock::Lock),
+    /// Run an unchanged program with its TCP connections on shared memory or RDMA
+    Sockets(sockets::Sockets),
 }
 
 fn main() -> ExitCode {
@@ -75,6 +78,7 @@ fn execute(command: Command) -> error::Result<ExitCode> {
         Command::Flight(flight) => flight.execute(),
         Command::Offload(offload) => offload.execute(),
         Command::Lock(lock) => lock.execute(),
+        Command::Sockets(sockets) => sockets.execute(),
         Command::Info => info::execute(),
         Command::Trace(trace) => trace.execute(),
     }

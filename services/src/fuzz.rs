@@ -2,7 +2,7 @@
 
 use weftlink_transport::fuzz::Decoder;
 
-use crate::{kv, lock, rpc};
+use crate::{kv, lock, rpc, stream};
 
 pub const DECODERS: &[Decoder] = &[
     Decoder::new(("services", "a KV-cache frame"), kv::fuzz::seeds, kv::fuzz::frame),
@@ -11,6 +11,16 @@ pub const DECODERS: &[Decoder] = &[
         ("services", "a lock request"),
         lock::wire::fuzz::seeds,
         lock::wire::fuzz::request,
+    ),
+    Decoder::new(
+        ("services", "a stream's header"),
+        stream::wire::fuzz::seeds,
+        stream::wire::fuzz::header,
+    ),
+    Decoder::new(
+        ("services", "a socket's greeting"),
+        stream::greeting::fuzz::seeds,
+        stream::greeting::fuzz::datagram,
     ),
 ];
 

@@ -6,3 +6,4 @@ pub mod fuzz;
 pub mod kv;
 pub mod lock;
 pub mod rpc;
+pub mod stream;

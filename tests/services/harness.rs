@@ -161,6 +161,7 @@ fn role() {
     let words = Vec::from_iter(words.leak().split('\n'));
     match words[1] {
         "rpc" => crate::rpc::roles::play(Fabric(words[0]), &words[2..]),
+        "stream" => crate::streams::play(Fabric(words[0]), &words[2..]),
         _ => crate::locks::roles::play(Fabric(words[0]), &words[2..]),
     }
 }

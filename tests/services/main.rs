@@ -1,4 +1,4 @@
-//! Remote calls and locks, between real processes.
+//! Remote calls, locks and streams, between real processes.
 //!
 //! The tests in `faults` modules kill and stop processes, which libfabric's `shm` provider may not
 //! survive.
@@ -20,5 +20,6 @@ mod common;
 mod harness;
 mod locks;
 mod rpc;
+mod streams;
 #[cfg(feature = "urma")]
 mod urma;

@@ -3,6 +3,8 @@
 //! Peers learn of a death when the kernel closes its sockets, which it does only once no process has
 //! them. So a child's copies are replaced by something harmless before `fork` returns.
 
+pub mod descriptors;
+
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};

@@ -34,6 +34,13 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// A context below those of connections, which both ends use by agreement. It is never hung up.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn agreed(peer: PeerId, context: u32) -> Self {
+        Self { peer, inbound: context, outbound: context }
+    }
+
     /// The other end's endpoint.
     #[inline(always)]
     pub fn peer(self) -> PeerId {
