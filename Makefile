@@ -9,7 +9,7 @@ STAGE := $(TARGET_DIR)/stage
 # Tests make jobs fail, and their flight records are not the user's.
 export XDG_STATE_HOME := $(TARGET_DIR)/tmp/state
 
-.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-hosts test-rails test-ofi test-verbs test-valgrind compare compare-nccl compare-services
+.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-hosts test-rails test-sockets test-ofi test-verbs test-valgrind compare compare-nccl compare-services compare-sockets
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -18,7 +18,7 @@ demo: ## run an allreduce on four processes
 	$(CARGO) build --locked -p weftlink-cli -p weftlink --bin weftlink --example allreduce
 	"$(TARGET_DIR)/debug/weftlink" run -n 4 -- "$(TARGET_DIR)/debug/examples/allreduce"
 
-install: ## install the command, the C libraries with their header, and the NCCL plugin under PREFIX
+install: ## install the command, the C libraries with their header, the NCCL plugin and the preload library under PREFIX
 	CARGO="$(CARGO)" scripts/install "$(PREFIX)" "$(TARGET_DIR)" "$(VERSION)"
 
 events: ## generate docs/events.md again
@@ -30,7 +30,7 @@ header: ## generate ffi/c/include/weftlink.h again
 # Downloads, links and waits leave a core idle, so stages overlap. The emulated guest has to be alone.
 test: ## the lints, and a sample of every kind of test
 	scripts/side-by-side 'test-programs lint test-example' 'test-install test-loom test-aarch64'
-	scripts/side-by-side 'test-rust test-valgrind test-hosts' \
+	scripts/side-by-side 'test-rust test-valgrind test-hosts test-sockets' \
 		'test-launchers test-python test-tracing test-mpi test-rails test-ofi'
 	scripts/side-by-side 'test-verbs'
 
@@ -83,6 +83,9 @@ test-rails: test-programs ## two ranks on TCP in network namespaces, whose rails
 	scripts/require /usr/share/doc/iproute2:iproute2
 	scripts/rail-faults tcp "$(TARGET_DIR)/debug/examples/allreduce_loop"
 
+test-sockets: test-programs ## unchanged Redis, nginx, curl, iperf3 and asyncio, under `weftlink sockets`
+	scripts/test-sockets "$(TARGET_DIR)/debug"
+
 test-ofi: ## the libfabric backend, on its software providers
 	scripts/test-ofi providers suites rails loading
 
@@ -98,6 +101,11 @@ compare-services: ## time remote calls beside gRPC, and locks beside Redis
 	$(MAKE) install PREFIX="$(STAGE)"
 	scripts/require redis-server:redis-server /usr/include/hiredis/hiredis.h:libhiredis-dev
 	benches/peers/services "$(STAGE)/bin/weftlink" "$(TARGET_DIR)/grpc"
+
+compare-sockets: ## time Redis and iperf3 under `weftlink sockets` beside the kernel's TCP
+	$(MAKE) install PREFIX="$(STAGE)"
+	scripts/require redis-server:redis-server iperf3:iperf3
+	benches/peers/sockets "$(STAGE)/bin/weftlink"
 
 compare-nccl: ## time messages through the NCCL plugin beside the C library's
 	$(MAKE) install PREFIX="$(STAGE)"
