@@ -9,7 +9,7 @@ STAGE := $(TARGET_DIR)/stage
 # Tests make jobs fail, and their flight records are not the user's.
 export XDG_STATE_HOME := $(TARGET_DIR)/tmp/state
 
-.PHONY: help demo install events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-hosts test-rails test-sockets test-ofi test-verbs test-valgrind compare compare-nccl compare-services compare-sockets
+.PHONY: help demo install uninstall events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-hosts test-rails test-sockets test-ofi test-verbs test-valgrind compare compare-nccl compare-services compare-sockets
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -20,6 +20,9 @@ demo: ## run an allreduce on four processes
 
 install: ## install the command, the C libraries with their header, the NCCL plugin and the preload library under PREFIX
 	CARGO="$(CARGO)" scripts/install "$(PREFIX)" "$(TARGET_DIR)" "$(VERSION)"
+
+uninstall: ## remove all that from PREFIX
+	scripts/uninstall "$(PREFIX)"
 
 events: ## generate docs/events.md again
 	UPDATE_EVENTS=1 $(CARGO) test --locked -p weftlink-tracing --test catalogue

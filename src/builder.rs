@@ -195,6 +195,7 @@ impl Builder {
         let timeout = self.start_up_timeout()?;
         let Self { settings, backends, .. } = self;
         crate::log_to_stderr(&settings, None)?;
+        crate::settings::warn_of_unknown(&settings, &backends);
         let secret = Secret::of_user(&settings)?;
         let domain = Domain::new(&backends, settings.text("WEFTLINK_BACKEND")?, secret)?;
         let mut options = Options::default();
@@ -231,6 +232,7 @@ impl Builder {
             settings.set("WEFTLINK_RANK", rank.to_string());
         }
         crate::log_to_stderr(&settings, None)?;
+        crate::settings::warn_of_unknown(&settings, &backends);
         let start = start(&settings, timeout)?;
         let job = start.job().clone();
         let tuning = Tuning::from_settings(&settings)?;

@@ -82,6 +82,7 @@ mod logging;
 mod offload;
 mod placement;
 pub mod rpc;
+mod settings;
 pub mod stream;
 
 pub use backends::{backends, find_backends};

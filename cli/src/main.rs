@@ -11,6 +11,7 @@ mod info;
 mod job;
 mod launch;
 mod lock;
+mod manual;
 mod offload;
 mod output;
 mod plan;
@@ -20,7 +21,7 @@ mod trace;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use weftlink::transport::settings::Settings;
 
 /// Starts and examines Weftlink jobs.
@@ -57,6 +58,8 @@ enum Command {
     Lock(lock::Lock),
     /// Run an unchanged program with its TCP connections on shared memory or RDMA
     Sockets(sockets::Sockets),
+    /// Write the man pages and the shell completions
+    Manual(manual::Manual),
 }
 
 fn main() -> ExitCode {
@@ -79,6 +82,7 @@ fn execute(command: Command) -> error::Result<ExitCode> {
         Command::Offload(offload) => offload.execute(),
         Command::Lock(lock) => lock.execute(),
         Command::Sockets(sockets) => sockets.execute(),
+        Command::Manual(manual) => manual.execute(Arguments::command()),
         Command::Info => info::execute(),
         Command::Trace(trace) => trace.execute(),
     }

@@ -42,6 +42,11 @@ impl Settings {
         self.0.insert(name.to_owned(), value.into());
     }
 
+    /// The names of those that have been given.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
     /// The setting as text.
     ///
     /// # Errors

@@ -91,3 +91,9 @@ fn a_closed_stdout_is_no_error_but_a_full_one_is() {
         fails(weftlink(arguments).stdout(full), 1, "cannot write to standard output");
     }
 }
+
+#[test]
+fn a_misspelt_setting_gets_one_warning() {
+    let words = "WEFTLINK_TIMOUT is not a setting, and is ignored; the nearest is WEFTLINK_TIMEOUT";
+    fails(weftlink("bench barrier").env("WEFTLINK_TIMOUT", "5s"), 0, words);
+}
