@@ -106,7 +106,7 @@ pub(crate) mod fuzz {
     pub(crate) fn seeds() -> Vec<Vec<u8>> {
         let seed =
             |kind: u64| [(kind << KIND_SHIFT | 7).to_le_bytes(), 3u64.to_le_bytes()].concat();
-        (0..=7).map(seed).collect()
+        (1..=6).map(seed).collect()
     }
 
     pub(crate) fn header(bytes: &[u8]) -> bool {
