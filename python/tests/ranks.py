@@ -24,8 +24,8 @@ def values(seed: int, shape: Sequence[int], dtype: torch.dtype = torch.float32) 
     """Any rank can make any other's. They are so small that sums and products are exact in every type."""
     generator = torch.Generator().manual_seed(seed)
     lowest = -2 if dtype.is_signed else 0
-    real, imaginary = (torch.randint(lowest, 3, tuple(shape), generator=generator) for _ in range(2))
-    return (real + 1j * imaginary if dtype.is_complex else real).to(dtype)
+    real, imaginary = (torch.randint(lowest, 3, tuple(shape), generator=generator, device="cpu") for _ in range(2))
+    return (real + 1j * imaginary if dtype.is_complex else real).to(torch.get_default_device(), dtype)
 
 
 class Case(unittest.TestCase):

@@ -14,7 +14,10 @@ from weftlink.torch import Dispatcher, Layout, kv, reshard, start_reshard
 
 class Resharding(Case):
     def test_it_cuts_as_dtensor_does(self) -> None:
-        mesh, placements = init_device_mesh("cpu", (self.size,)), [Shard(0), Shard(-1), Replicate()]
+        mesh, placements = (
+            init_device_mesh(torch.get_default_device().type, (self.size,)),
+            [Shard(0), Shard(-1), Replicate()],
+        )
         for dtype, source, target in itertools.product([torch.bfloat16, torch.bool], placements, placements):
             tensor = values(0, [5, 7], dtype)
             own, expected = (distribute_tensor(tensor, mesh, [it]).to_local() for it in (source, target))
@@ -41,7 +44,9 @@ class Resharding(Case):
 
 class Experts(Case):
     def batch(self, rank: int) -> tuple[Tensor, Tensor, Tensor]:
-        choices = torch.randint(-1, 7, [5 * rank, 3], generator=torch.Generator().manual_seed(rank))
+        choices = torch.randint(
+            -1, 7, [5 * rank, 3], generator=torch.Generator(torch.get_default_device()).manual_seed(rank)
+        )
         return values(rank, [16, 5 * rank]).T, choices, values(rank, [5 * rank, 3])
 
     def test_a_layer_matches_one_process(self) -> None:

@@ -36,7 +36,7 @@ class Model(nn.Module):
 def train(model: nn.Module, share: Callable[[Tensor], Tensor]) -> nn.Module:
     optimiser = torch.optim.SGD(model.parameters(), lr=0.2)
     for step in range(STEPS):
-        tokens = share(torch.randint(50, [24], generator=torch.Generator().manual_seed(step)))
+        tokens = share(torch.randint(50, [24], generator=torch.Generator(torch.get_default_device()).manual_seed(step)))
         optimiser.zero_grad()
         nn.functional.cross_entropy(model(tokens), tokens % 7).backward()
         optimiser.step()
@@ -90,18 +90,23 @@ class Training(Case):
             fully_shard(model.up, mesh=mesh)
             return fully_shard(model, mesh=mesh)
 
-        mesh = init_device_mesh("cpu", (self.size,))
+        mesh = init_device_mesh(torch.get_default_device().type, (self.size,))
         self.check(Model(), shard)
         if self.size % 2 == 0:
-            mesh = init_device_mesh("cpu", (self.size // 2, 2), mesh_dim_names=("replicate", "shard"))
+            mesh = init_device_mesh(
+                torch.get_default_device().type, (self.size // 2, 2), mesh_dim_names=("replicate", "shard")
+            )
             self.check(Model(), shard)
 
     def test_tensor_parallelism(self) -> None:
-        mesh, plan = init_device_mesh("cpu", (self.size,)), {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        mesh, plan = (
+            init_device_mesh(torch.get_default_device().type, (self.size,)),
+            {"up": ColwiseParallel(), "down": RowwiseParallel()},
+        )
         self.check(Model(), lambda model: parallelize_module(model, mesh, plan), splits=False)
 
     def test_dtensor(self) -> None:
-        mesh, tensor = init_device_mesh("cpu", (self.size,)), values(0, [7, 5])
+        mesh, tensor = init_device_mesh(torch.get_default_device().type, (self.size,)), values(0, [7, 5])
         for source in (Shard(0), Shard(1), Replicate()):
             for target in (Shard(0), Shard(1), Replicate()):
                 moved = distribute_tensor(tensor, mesh, [source]).redistribute(placements=[target])
@@ -122,7 +127,7 @@ class Training(Case):
             self.assert_same(result + 0, (torch.arange(self.size) + 1.0) * self.size**2)
 
     def test_checkpoints_are_loaded_in_another_layout(self) -> None:
-        mesh, tensor = init_device_mesh("cpu", (self.size,)), values(0, [7, 5])
+        mesh, tensor = init_device_mesh(torch.get_default_device().type, (self.size,)), values(0, [7, 5])
         with tempfile.TemporaryDirectory() as own:
             dist.broadcast_object_list(folders := [own])
             state = {"tensor": distribute_tensor(tensor, mesh, [Shard(0)])}

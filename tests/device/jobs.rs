@@ -9,7 +9,7 @@ use weftlink::{
 };
 
 use crate::nic::Nic;
-use crate::runtimes::{Turn, fail_copy};
+use crate::runtimes::{Turn, fail_copy, open, usable};
 
 pub(crate) const RANKS: usize = 3;
 
@@ -18,15 +18,13 @@ pub(crate) fn run(backend: &str, body: impl Fn(&Communicator, Gpu) -> Result<()>
     let _turn = Turn::take();
     let root = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let job = Builder::new().size(RANKS).root(root).secret("the secret of these tests");
-    let job = job.register(Arc::new(Nic::new(true, true))).backend(backend);
+    let job = job.register(Arc::new(Nic::new(true, true))).backend(usable(backend));
     std::thread::scope(|scope| {
         for (rank, (vendor, ordinal)) in
             [(Vendor::Cuda, 0), (Vendor::Rocm, 0), (Vendor::Rocm, 1)].into_iter().enumerate()
         {
             let (job, body) = (job.clone().rank(rank).timeout(Duration::from_secs(60)), &body);
-            scope.spawn(move || {
-                body(&job.init().unwrap(), Gpu::open(vendor, ordinal).unwrap()).unwrap()
-            });
+            scope.spawn(move || body(&job.init().unwrap(), open(vendor, ordinal)).unwrap());
         }
     });
 }
@@ -104,7 +102,7 @@ fn compare<T: Pod>(
     let mut expected = vec![T::zeroed(); len];
     world.run(&collective, (input, &mut expected))?;
     for turn in 0..2 {
-        let other_gpu = Gpu::open(Vendor::Cuda, 2)?;
+        let other_gpu = open(Vendor::Cuda, 2);
         let mut output = DeviceBuffer::zeroed(if turn == 0 { gpu } else { other_gpu }, len)?;
         let mut on_host = vec![T::zeroed(); len];
         match (world.rank() + turn) % RANKS {

@@ -7,7 +7,7 @@ use weftlink::kv::{Agent, Event, Layout, Order, Pages, Peer, Pool};
 use weftlink::{Builder, DeviceBuffer, Error, Gpu, Reach, Vendor};
 
 use crate::nic::Nic;
-use crate::runtimes::{Count, Turn, count, fail_copy, hold_copies};
+use crate::runtimes::{Count, Turn, count, fail_copy, hold_copies, usable};
 
 const LAYERS: usize = 2;
 const TOKENS: usize = 4;
@@ -49,7 +49,7 @@ fn places(pages: &[u32]) -> impl Iterator<Item = (usize, usize, u32)> {
 fn pages_move_between_any_mixture_of_host_and_devices() {
     let turn = Turn::take();
     let [cuda, rocm] = turn.gpus().map(Some);
-    for backend in ["shm", "tcp", "nic"] {
+    for backend in ["shm", "tcp", "nic"].map(usable) {
         let nic = Nic::new(true, true);
         let (agents, peer) = connect(&nic, backend);
         for (gpus, heads, orders) in [

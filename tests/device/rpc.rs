@@ -6,7 +6,7 @@ use weftlink::rpc::{Config, Method, RunOn, Service};
 use weftlink::{Builder, DeviceBuffer};
 
 use crate::nic::Nic;
-use crate::runtimes::Turn;
+use crate::runtimes::{Turn, usable};
 
 /// Copies the input's second half to the output's, through the host or through a GPU.
 const COPY: Method<bool, ()> = Method::new("copy");
@@ -16,7 +16,7 @@ const HALF: usize = 100_000;
 fn a_handler_pulls_from_and_pushes_to_a_gpu() {
     let turn = Turn::take();
     let words = Vec::from_iter(0..2 * HALF as u32);
-    for (gpu, backend) in turn.gpus().into_iter().zip(["nic", "tcp"]) {
+    for (gpu, backend) in turn.gpus().into_iter().zip(["nic", "tcp"].map(usable)) {
         let service = Service::new().method(COPY, RunOn::Poller, move |request, is_through_gpu| {
             let (mut host, mut device) =
                 (vec![0u32; HALF], DeviceBuffer::<u32>::zeroed(gpu, HALF)?);

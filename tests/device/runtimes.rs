@@ -18,6 +18,20 @@ pub(crate) enum Count {
     ThreadState,
 }
 
+/// Whether `scripts/test-gpu` has asked for the real CUDA driver. Its first GPU is then every GPU.
+fn is_real() -> bool {
+    std::env::var_os("WEFTLINK_TEST_REAL_GPU").is_some()
+}
+
+pub(crate) fn open(vendor: Vendor, ordinal: u32) -> Gpu {
+    if is_real() { Gpu::open(Vendor::Cuda, 0) } else { Gpu::open(vendor, ordinal) }.unwrap()
+}
+
+/// The stand-in for a NIC reaches only the stand-ins' memory.
+pub(crate) fn usable(backend: &str) -> &str {
+    if is_real() && backend == "nic" { "tcp" } else { backend }
+}
+
 /// They are loaded only after Weftlink has looked for them, as a program may do.
 static HANDLES: LazyLock<[usize; 2]> = LazyLock::new(|| {
     assert_eq!((Gpu::holding(&0).unwrap(), Vendor::loaded()), (None, None));
@@ -75,19 +89,21 @@ impl Turn {
     pub(crate) fn take() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        Vendor::ALL.into_iter().for_each(|vendor| hold_copies(vendor, false));
+        if !is_real() {
+            Vendor::ALL.into_iter().for_each(|vendor| hold_copies(vendor, false));
+        }
         Self(turn)
     }
 
     /// The first GPU of each vendor.
     pub(crate) fn gpus(&self) -> [Gpu; 2] {
-        Vendor::ALL.map(|vendor| Gpu::open(vendor, 0).unwrap())
+        Vendor::ALL.map(|vendor| open(vendor, 0))
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        for vendor in Vendor::ALL.into_iter().filter(|_| !std::thread::panicking()) {
+        for vendor in Vendor::ALL.into_iter().filter(|_| !std::thread::panicking() && !is_real()) {
             let left = [Count::CopiesUnderWay, Count::BytesPinned, Count::ThreadState];
             assert_eq!(left.map(|what| count(vendor, what)), [0; 3], "{vendor}");
         }
@@ -98,7 +114,7 @@ impl Drop for Turn {
 fn a_pointer_tells_its_gpu() {
     let _turn = Turn::take();
     for vendor in Vendor::ALL {
-        let gpu = Gpu::open(vendor, 1).unwrap();
+        let gpu = open(vendor, 1);
         let mut buffer = DeviceBuffer::<u16>::zeroed(gpu, 5).unwrap();
         buffer.slice_mut(1..=2).copy_from(&[7, 8]).unwrap();
         assert_eq!(buffer.to_vec().unwrap(), [0, 7, 8, 0, 0]);
