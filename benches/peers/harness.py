@@ -11,8 +11,9 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +34,12 @@ MEMORY = {
 }
 OURS = "ours"
 # A peer that takes this many times as long as another is timed only twice.
-HOPELESS = 4
+HOPELESS = 3
+# The least and the most microseconds in which a cache line may cross for a batch to count. See distance.h.
+Distance = tuple[float, float]
+ANY_DISTANCE = (0.0, math.inf)
+# Crossings that differ by this factor are at two distances.
+GAP = 2.5
 
 
 def program(prefix: Path, memory: str) -> Path:
@@ -86,10 +92,14 @@ def peers(link: str, ranks: int, memory: str = "heap") -> dict[str, str]:
     }
 
 
-def measure(command: str, cases: list[str]) -> dict[str, float]:
+def measure(command: str, cases: list[str], held: Distance | None = None) -> dict[str, float]:
     """Microseconds by case. A case that takes over CASE_SECONDS gets infinity, and the rest run again."""
     results: dict[str, float] = {}
-    with subprocess.Popen(shlex.split(command) + cases, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as run:
+    lines = tempfile.NamedTemporaryFile()
+    lines.truncate(4096)
+    variables = {"BENCH_CROSSING": f"{held[0]}:{held[1]}", "BENCH_LINES": lines.name} if held else {}
+    arguments, environment = shlex.split(command) + cases, os.environ | variables
+    with lines, subprocess.Popen(arguments, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as run:
         assert run.stdout is not None
         unread = b""
         while (ready := select.select([run.stdout], [], [], CASE_SECONDS)[0]) and (
@@ -103,10 +113,23 @@ def measure(command: str, cases: list[str]) -> dict[str, float]:
             run.communicate()
     left = [case for case in cases if case not in results]
     if not ready and left:
-        return results | {left[0]: math.inf} | (measure(command, left[1:]) if left[1:] else {})
+        return results | {left[0]: math.inf} | (measure(command, left[1:], held) if left[1:] else {})
     if run.returncode != 0 or left:
         sys.exit(f"{command} ended with status {run.returncode}, with {len(left)} cases left")
     return results
+
+
+def distance(command: str, is_close: bool = False) -> Distance:
+    """That of cores which are apart, or close. They are watched for up to a minute, to see if there are both."""
+    samples: list[float] = []
+    for _ in range(20):
+        samples += measure(command, [f"crossing:{number}" for number in range(150)], ANY_DISTANCE).values()
+        # A stray sample is no distance.
+        low, high = sorted(samples)[20], sorted(samples)[-20]
+        if high > GAP * low:
+            between = math.sqrt(low * high)
+            return (0, between) if is_close else (between, GAP * high)
+    return low / math.sqrt(GAP), high * math.sqrt(GAP)
 
 
 def cell(micros: float) -> str:
@@ -119,35 +142,30 @@ def markdown(columns: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [columns, ["---"] * len(columns), *rows])
 
 
-Summary = Callable[[list[float]], float]
-
-
 @dataclass
 class Times:
     """The microseconds of each round, by case and then by library."""
 
     rounds: dict[str, dict[str, list[float]]]
 
-    def lead(self, case: str, summary: Summary = min) -> float:
-        times = {name: summary(rounds) for name, rounds in self.rounds[case].items()}
+    def medians(self, case: str) -> dict[str, float]:
+        return {name: statistics.median(rounds) for name, rounds in self.rounds[case].items()}
+
+    def lead(self, case: str) -> float:
+        times = self.medians(case)
         return min(time for name, time in times.items() if name != OURS) / times[OURS]
 
     def report(self) -> str:
-        """A table of the best rounds. A library's median also shows how far apart its cores happened to be."""
         names = list(next(iter(self.rounds.values())))
-        rows = (
-            [case, *(cell(min(rounds)) for rounds in row.values()), f"{self.lead(case):.2f}"]
-            for case, row in self.rounds.items()
-        )
-        best, median = ([self.lead(case, it) for case in self.rounds] for it in (min, statistics.median))
+        rows = ([case, *map(cell, self.medians(case).values()), f"{self.lead(case):.2f}"] for case in self.rounds)
+        leads = list(map(self.lead, self.rounds))
         return (
             f"{markdown(['case', *names, 'lead'], rows)}\n\n"
-            f"The mean lead is {statistics.geometric_mean(best):.2f}, and the least {min(best):.2f}. "
-            f"By medians they are {statistics.geometric_mean(median):.2f} and {min(median):.2f}."
+            f"The mean lead is {statistics.geometric_mean(leads):.2f}, and the least {min(leads):.2f}."
         )
 
 
-def in_turns(commands: dict[str, str], cases: list[str], rounds: int) -> Times:
+def in_turns(commands: dict[str, str], cases: list[str], rounds: int, held: Distance | None = None) -> Times:
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
 
     def is_outrun(name: str, case: str) -> bool:
@@ -160,7 +178,7 @@ def in_turns(commands: dict[str, str], cases: list[str], rounds: int) -> Times:
     for _ in range(rounds):
         for name, command in commands.items():
             left = [case for case in cases if name == OURS or not is_outrun(name, case)]
-            for case, sample in (measure(command, left) if left else {}).items():
+            for case, sample in (measure(command, left, held) if left else {}).items():
                 if name == OURS and math.isinf(sample):
                     sys.exit(f"{case} took our library over {CASE_SECONDS} s")
                 samples[name, case].append(sample)
