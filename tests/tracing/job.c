@@ -48,6 +48,16 @@ static void mixed(void) {
     check(weftlink_barrier(world));
 }
 
+/* A long message between buffers that the ranks can map, so both copy a share. */
+static void mapped(void) {
+    void *buffer;
+    check(weftlink_allocate(LARGE, &buffer));
+    check(weftlink_barrier(world));
+    if (rank == 0) check(weftlink_send(world, buffer, LARGE, 1, 0));
+    if (rank == 1) check(weftlink_recv(world, buffer, LARGE, 0, 0, NULL));
+    check(weftlink_free(buffer));
+}
+
 /* Rank 1 comes 300 ms late to each of three allreduces. */
 static void late(void) {
     check(weftlink_barrier(world));
@@ -134,6 +144,7 @@ int main(int argc, char **argv) {
     rank = weftlink_rank(world);
     ranks = weftlink_size(world);
     if (!strcmp(name, "mixed")) mixed();
+    else if (!strcmp(name, "mapped")) mapped();
     else if (!strcmp(name, "late")) late();
     else if (!strcmp(name, "killed")) killed();
     else if (!strcmp(name, "stuck")) stuck();

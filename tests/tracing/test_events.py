@@ -81,6 +81,10 @@ class Messages(unittest.TestCase):
         for name, request in requests.items():
             self.assertEqual(only(events(folder), name, size=777).caller, int(request, 16))
 
+    def test_every_byte_of_a_mapped_message_is_in_a_segment_that_arrives(self) -> None:
+        trace = events(record(*launch(2, "shm", JOB, "mapped")))
+        self.assertEqual(sum(event.size for event in select(trace, "segment_recv", rank=1)), 3 << 20)
+
     def test_what_begins_ends(self) -> None:
         request, packet = ("rank", "request"), ("rank", "peer", "rail", "device", "sequence", "request")
         pairs = [

@@ -5,7 +5,7 @@
 
 use weftlink_transport::{Access, Capabilities};
 
-use super::loans::Loan;
+use super::exposure::Loan;
 use super::{Grant, Reading};
 use crate::endpoint::op::OpId;
 use crate::endpoint::pump::Pump;

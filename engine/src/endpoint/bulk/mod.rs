@@ -12,9 +12,9 @@
 
 mod ask;
 mod borrowing;
+mod exposure;
 mod halt;
 mod lending;
-mod loans;
 mod mapped;
 mod pushed;
 mod read;
@@ -25,9 +25,9 @@ use weftlink_transport::{Key, Token};
 pub(super) use self::ask::Asking;
 pub use self::borrowing::Borrowed;
 pub(super) use self::borrowing::Direct;
+pub(super) use self::exposure::{Exposure, WholePins};
 pub use self::lending::Lent;
 pub(super) use self::lending::{Lending, Lendings};
-pub(super) use self::loans::{Exposure, WholePins};
 pub(super) use self::read::Reading;
 pub(super) use self::supply::{Push, Supplying};
 use super::op::{OpId, Role, Stage};

@@ -13,7 +13,7 @@ use std::sync::atomic::fence;
 use weftlink_transport::{Access, Capabilities, Memory, copy};
 
 use super::ask::{PAGE, Part};
-use super::loans::Loan;
+use super::exposure::Loan;
 use super::{Exposure, Grant};
 use crate::endpoint::lane::Lane;
 use crate::endpoint::op::{Op, OpId, Stage};
@@ -144,6 +144,9 @@ impl Pump<'_> {
         let still_granted = transport.import(path.link, &grant.key).ok()?;
         transport.release(still_granted.id);
         self.peer.tally_on(path).received.add(range.len());
+        if weftlink_tracing::is_on() {
+            self.trace_mapped_read((path, range.len()), id.token());
+        }
         Some(())
     }
 }

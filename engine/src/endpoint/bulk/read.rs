@@ -3,7 +3,7 @@
 use weftlink_transport::{Access, Capabilities, Local, MemoryKind};
 
 use super::ask::PAGE;
-use super::loans::Loan;
+use super::exposure::Loan;
 use crate::endpoint::op::{OpId, Stage};
 use crate::endpoint::pump::{Busy, Pump};
 use crate::wire::{Header, Payload, kind, verdict};

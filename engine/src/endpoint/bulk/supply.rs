@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use weftlink_transport::{Access, Post};
 
 use super::Grant;
-use super::loans::Loan;
+use super::exposure::Loan;
 use crate::endpoint::op::{OpId, Ops, Role, Stage};
 use crate::endpoint::pump::{Bulk, Busy, Pump};
 use crate::endpoint::rails::Route;

@@ -1,4 +1,4 @@
-//! Lending an op's buffer to a fabric, and taking it back.
+//! Exposing an op's buffer to a fabric, and taking it back.
 
 use std::ops::Range;
 use std::rc::Rc;
