@@ -11,7 +11,7 @@ use rustix::fs::OFlags;
 use rustix::io::Result;
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 
-use crate::calls::options::{getsockopt, ioctl};
+use crate::real::{getsockopt, ioctl};
 
 const ESTABLISHED: u8 = 1;
 

@@ -10,6 +10,9 @@
 
 #![cfg(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
+#[macro_use]
+mod real;
+
 mod calls;
 mod channel;
 mod descriptors;

@@ -13,10 +13,10 @@ use rustix::io::{Errno, Result};
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::calls::poll::{poll as c_poll, ppoll};
 use crate::fabric;
 use crate::inside::{self, Inside};
 use crate::own::{self, Own};
+use crate::real::{poll as c_poll, ppoll};
 use crate::table::Entry;
 use crate::world::{self, World};
 

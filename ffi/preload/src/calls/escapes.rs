@@ -78,17 +78,17 @@ macro_rules! precede {
 }
 
 trait Destination {
-    fn or(self, next: &super::Next) -> usize;
+    fn or(self, next: &crate::real::Next) -> usize;
 }
 
 impl Destination for () {
-    fn or(self, next: &super::Next) -> usize {
+    fn or(self, next: &crate::real::Next) -> usize {
         next.address()
     }
 }
 
 impl Destination for Option<usize> {
-    fn or(self, next: &super::Next) -> usize {
+    fn or(self, next: &crate::real::Next) -> usize {
         self.unwrap_or_else(|| next.address())
     }
 }
