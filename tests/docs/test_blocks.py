@@ -43,7 +43,7 @@ def write(path: Path, text: str) -> None:
 def lay_out(prefix: Path) -> None:
     """What `make install` and pip would give, from the debug build."""
     source = CHECKOUT / "ffi/c"
-    for name, target in {
+    links: dict[str, Path | str] = {
         "bin/weftlink": BUILT / "weftlink",
         "bin/mpicc": "/usr/bin/mpicc.openmpi",
         "bin/mpirun": "/usr/bin/mpirun.openmpi",
@@ -56,7 +56,8 @@ def lay_out(prefix: Path) -> None:
         "lib/libweftlink.so": "libweftlink.so.0",
         "lib/libweftlink.so.0": BUILT / "deps/libweftlink_c.so",
         "lib/cmake/weftlink/weftlink-config.cmake": source / "weftlink-config.cmake",
-    }.items():
+    }
+    for name, target in links.items():
         (prefix / name).parent.mkdir(parents=True, exist_ok=True)
         (prefix / name).symlink_to(target)
     for package in "weftlink", "weftlink-dpu":
