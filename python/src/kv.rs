@@ -97,9 +97,9 @@ impl Agent {
         python: Python<'_>,
         settings: HashMap<String, String>,
         timeout: Option<f64>,
-        one_host: bool,
+        this_host_only: bool,
     ) -> Raises<Self> {
-        let reach = if one_host { Reach::ThisHost } else { Reach::AnyHost };
+        let reach = if this_host_only { Reach::ThisHost } else { Reach::AnyHost };
         let agent = python.detach(|| builder(settings, timeout)?.kv_agent(reach))?;
         Ok(Self(Closable::new("agent", agent)))
     }

@@ -42,7 +42,7 @@ def collectives(world: weftlink.Communicator, dtype: str, step: int) -> None:
 
     request = world.start_recv(array)
     world.send(own, (rank + 1) % size, 9)
-    assert request.wait() == ((rank - 1) % size, 9, own.nbytes)
+    assert request.wait() == weftlink.Status((rank - 1) % size, 9, own.nbytes)
     assert_array_equal(array, everyone[rank - 1])
 
 
@@ -62,6 +62,10 @@ def main() -> None:
         assert_raises_regex(ValueError, "read-only", world.recv, numpy.frombuffer(bytes(8)))
         assert_raises_regex(TypeError, "objects", world.send, four.astype(object), 0)
         assert_raises_regex(weftlink.Timeout, "tag 5", world.start_recv(four, world.rank, 5).wait, 0.01)
+        (cancelled := world.start_recv(four, world.rank, 6)).cancel()
+        while not cancelled.is_done():
+            pass
+        assert_raises_regex(weftlink.Error, "cancelled", cancelled.wait)
         world.barrier()
     assert_raises_regex(ValueError, "closed", world.barrier)
     print(f"rank {world.rank} passed")

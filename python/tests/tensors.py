@@ -82,7 +82,7 @@ class Caches(Case):
             """[layer, plane, page, head, token, element]"""
             return values(rank, [3, 2, 8, 4, 5, 6], torch.bfloat16)
 
-        agent, half = kv.Agent(one_host=True), torch.zeros(8, 3, 2, 5, 2, 6, dtype=torch.bfloat16)
+        agent, half = kv.Agent(this_host_only=True), torch.zeros(8, 3, 2, 5, 2, 6, dtype=torch.bfloat16)
         source = agent.register(
             "all", cache(self.rank), planes=2, planes_apart=True, heads=range(4), model_heads=4, tokens=5
         )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
 from . import _native
 from ._buffers import NOTHING, Span, can_share, check_shape, check_tag, combination, shared_bytes
+from ._errors import Error
 from ._exit import close_at_exit
 
 if TYPE_CHECKING:
@@ -56,7 +59,8 @@ def _copy_back(array: Array, dense: Array) -> None:
         array[...] = dense
 
 
-class Status(NamedTuple):
+@dataclass(frozen=True)
+class Status:
     """A message that was received."""
 
     source: int
@@ -79,10 +83,12 @@ class Request:
         return status if self._is_receive else None
 
     def is_done(self) -> bool:
-        """Whether it has ended. If it has failed, this raises as `wait` does."""
+        """Whether it has ended, well or badly, so that `wait` returns at once."""
         if not self._request.is_done():
             return False
-        self.wait()
+        # The wait fills an array with gaps. It raises the same error each time.
+        with contextlib.suppress(Error, ValueError):
+            self.wait()
         return True
 
     def cancel(self) -> None:

@@ -1,7 +1,7 @@
 """Converting a tensor from one layout to another."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ class Layout:
 
     mesh: "dist.device_mesh.DeviceMesh | Tensor | Sequence[object]"
     placements: "Sequence[dist.tensor.Placement]"
-    chunked: bool = True
+    chunked: bool = field(default=True, kw_only=True)
 
     def shard(self, shape: Sequence[int], group: dist.ProcessGroup | None = None) -> tuple[slice, ...] | None:
         """This rank's part of a tensor of that shape, or `None` if it is not in the mesh."""

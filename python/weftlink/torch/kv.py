@@ -22,9 +22,13 @@ class Agent:
     """
 
     def __init__(
-        self, *, one_host: bool = False, timeout: float | None = None, settings: Mapping[str, object] | None = None
+        self,
+        *,
+        this_host_only: bool = False,
+        timeout: float | None = None,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
-        self._native = _native.Agent({name: str(it) for name, it in (settings or {}).items()}, timeout, one_host)
+        self._native = _native.Agent({name: str(it) for name, it in (settings or {}).items()}, timeout, this_host_only)
         close_at_exit(self)
 
     @property
