@@ -91,7 +91,7 @@ pub(crate) fn agree(
     if let Some(rank) = views.iter().position(|view| view.tuning != views[0].tuning) {
         return Err(Error::Mismatch(format!(
             "rank 0 and rank {rank} differ in WEFTLINK_ALGORITHMS, WEFTLINK_REPRODUCIBLE or \
-             WEFTLINK_TUNING; give every rank the same"
+             WEFTLINK_TUNING_FILE; give every rank the same"
         )));
     }
     for theirs in views {

@@ -13,7 +13,7 @@ const KNOWN: &str = "\
     LOCK_SERVER LOCK_TOKEN LOG LTTNG NCCL_GPU_BUFFERS NCCL_THREAD OFI_LIBRARY OFI_PROVIDER PORTS \
     RAIL_TIMEOUT RANK REGISTRATION_CACHE REPRODUCIBLE ROOT SECRET SHM_READ_FROM SHM_WINDOW SIZE \
     SOCKETS_AFTER SOCKETS_DISCOVERY SOCKETS_PORTS SOCKETS_REPORT STREAM_BUFFER TCP_TIMEOUT \
-    TIMEOUT TRACE_SESSION TUNING URMA_ACK_TIMEOUT URMA_EID_INDEX URMA_LIBRARY URMA_MODE \
+    TIMEOUT TRACE_SESSION TUNING_FILE URMA_ACK_TIMEOUT URMA_EID_INDEX URMA_LIBRARY URMA_MODE \
     URMA_PRIORITY URMA_TP VERBS_ACK_TIMEOUT VERBS_CONNECT_TIMEOUT VERBS_GID_INDEX VERBS_LIBRARY \
     VERBS_MEMORY_WINDOWS VERBS_RELAXED_ORDERING VERBS_SERVICE_LEVEL VERBS_TRAFFIC_CLASS";
 
@@ -38,12 +38,14 @@ pub(crate) fn warn_of_unknown(settings: &Settings, backends: &[Arc<dyn Backend>]
 
 /// A backend from outside may have any settings that start with its name.
 fn complaint(variable: &str, backends: &[&str]) -> Option<String> {
-    let name = variable.strip_prefix(PREFIX)?;
+    // Only a program can give one without the prefix.
+    let name = variable.strip_prefix(PREFIX).unwrap_or(variable);
     let starts = |name: &str, word: &str| name.starts_with(&format!("{}_", word.to_uppercase()));
     let known = || KNOWN.split_whitespace();
     let is_outside = |backend: &&&str| !known().any(|known| starts(known, backend));
     let mut exempt = backends.iter().filter(is_outside).chain(&["test"]);
-    if known().any(|known| known == name) || exempt.any(|word| starts(name, word)) {
+    let is_known = known().any(|known| known == name) || exempt.any(|word| starts(name, word));
+    if is_known && name != variable {
         return None;
     }
     let nearest =
@@ -66,9 +68,10 @@ mod tests {
             let warning = complaint(&format!("{PREFIX}{name}"), &backends).unwrap();
             assert!(warning.ends_with(&format!(" {PREFIX}{nearest}")), "{warning}");
         }
-        for name in ["WEFTLINK_TIMEOUT", "WEFTLINK_UNIX_FOLDER", "WEFTLINK_TEST_LONG", "HOME"] {
+        for name in ["WEFTLINK_TIMEOUT", "WEFTLINK_UNIX_FOLDER", "WEFTLINK_TEST_LONG"] {
             assert_eq!(complaint(name, &backends), None);
         }
+        assert!(complaint("TIMEOUT", &backends).unwrap().ends_with(" WEFTLINK_TIMEOUT"));
     }
 
     #[test]

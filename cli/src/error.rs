@@ -11,7 +11,7 @@ pub(crate) enum Error {
     #[error(transparent)]
     Library(#[from] weftlink::Error),
     #[error(transparent)]
-    StartUp(#[from] weftlink::StartUpError),
+    StartUp(#[from] weftlink_bootstrap::Error),
     #[error(transparent)]
     Transport(#[from] weftlink::transport::Error),
     #[error(transparent)]
@@ -33,7 +33,9 @@ pub(crate) enum Error {
     NoPreloadLibrary,
     #[error("cannot write the report to {}: {cause}", path.display())]
     Report { path: std::path::PathBuf, cause: io::Error },
-    #[error("a lock server with no fixed port, or no home, has no usual state file; give --state")]
+    #[error(
+        "a lock server with no fixed port, or no home, has no usual state file; give --state-file"
+    )]
     NoStateFile,
     #[error("backend {name} is unavailable: {}", crate::backends::why_left_out(name))]
     LeftOut { name: &'static str },

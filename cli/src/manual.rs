@@ -18,7 +18,7 @@ const COMPLETIONS: [(Shell, &str); 3] = [
 #[derive(clap::Args)]
 pub(crate) struct Manual {
     /// Such as /usr/local/share or ~/.local/share
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
 }
 

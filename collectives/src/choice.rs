@@ -123,7 +123,7 @@ impl Chooser {
         let size = len.saturating_mul(kind.blocks_in_size(ranks));
         let asked = self.tuning.asked_for(kind, size).map(|place| (place, "WEFTLINK_ALGORITHMS"));
         let measured = self.tuning.measured_for(kind, size, ranks).filter(|_| !question.is_mapped);
-        (asked.chain(measured.map(|place| (place, "WEFTLINK_TUNING"))))
+        (asked.chain(measured.map(|place| (place, "WEFTLINK_TUNING_FILE"))))
             .map(|(place, setting)| (&algorithms::of(kind)[place], setting))
             .find(|(named, _)| self.unable(named, question).is_none())
     }

@@ -1,4 +1,4 @@
-//! What `weftlink tune` has measured, as the file that `WEFTLINK_TUNING` names.
+//! What `weftlink tune` has measured, as the file that `WEFTLINK_TUNING_FILE` names.
 
 use std::fs::File;
 use std::io::Read;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use weftlink_transport::Options;
 use weftlink_transport::settings::{SettingError, Settings};
 
-const SETTING: &str = "WEFTLINK_TUNING";
+const SETTING: &str = "WEFTLINK_TUNING_FILE";
 const FORMAT_VERSION: u32 = 1;
 const LONGEST: u64 = 1 << 20;
 

@@ -49,7 +49,7 @@ def tensor_events() -> list[Event]:
 
 def lock_events() -> list[Event]:
     """Those of remote calls too."""
-    script = '"$0" lock serve --state "$1" & until "$0" lock run name -- true; do sleep 0.1; done; kill $!; wait'
+    script = '"$0" lock serve --state-file "$1" & until "$0" lock run name -- true; do sleep 0.1; done; kill $!; wait'
     secret = "WEFTLINK_SECRET=sixteen characters or more"
     return events(record("env", secret, "sh", "-c", script, WEFTLINK, new_path("state")))
 

@@ -25,6 +25,7 @@ const REQUESTS_SHOWN: usize = 4;
 pub(crate) struct Flight {
     /// One job's folder, or a folder of jobs, of which the latest is read [default: WEFTLINK_FLIGHT_DIR,
     /// or ~/.local/state/weftlink/flight]
+    #[arg(value_name = "DIR")]
     folder: Option<PathBuf>,
 
     /// First ask the ranks that are waiting, in any job that uses this folder of jobs, to write theirs

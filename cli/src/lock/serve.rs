@@ -22,7 +22,7 @@ pub(crate) struct Serve {
     /// The file that tells the next server what this one may have granted
     /// [default: weftlink/locks/HOSTNAME-PORT under XDG_STATE_HOME or ~/.local/state]
     #[arg(long, value_name = "FILE")]
-    state: Option<PathBuf>,
+    state_file: Option<PathBuf>,
 
     /// The longest lease to grant. After a crash, the next server may wait this long
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_time)]
@@ -52,7 +52,7 @@ impl Serve {
         endings.thread_block().map_err(system("watch for signals"))?;
         allow_all_descriptors();
         let state =
-            self.state.clone().or_else(|| self.default_state()).ok_or(Error::NoStateFile)?;
+            self.state_file.clone().or_else(|| self.default_state()).ok_or(Error::NoStateFile)?;
         let config =
             Config::new(&state).max_lease(self.max_lease).shard(self.shard.0, self.shard.1);
         let server = builder(self.backend.as_deref()).lock_server(&self.listen, &config)?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde::Serialize;
-use weftlink::reshard::Conversion;
+use weftlink_collectives::reshard::Conversion;
 use weftlink_collectives::{Chooser, Cluster, DataType, Tuning};
 
 use super::{FORMAT_VERSION, parse_ranks_up_to, read_cluster};

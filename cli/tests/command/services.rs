@@ -27,7 +27,7 @@ impl Server {
     }
 
     fn command(folder: &TempDir) -> Command {
-        let mut command = weftlink("lock serve --listen 127.0.0.1:0 --state state");
+        let mut command = weftlink("lock serve --listen 127.0.0.1:0 --state-file state");
         command.current_dir(folder).envs([SECRET]);
         command
     }
@@ -95,7 +95,7 @@ fn bad_arguments_name_their_cause() {
     fails(weftlink(&absent).envs([SECRET]), 127, "cannot start");
     fails(&mut Server::command(&server.folder), 1, "another lock server is using");
     fails(&mut weftlink("lock serve --shard 3/2"), 2, "such as 2/3");
-    fails(&mut weftlink("lock serve --listen 127.0.0.1:0"), 1, "give --state");
+    fails(&mut weftlink("lock serve --listen 127.0.0.1:0"), 1, "give --state-file");
     fails(&mut weftlink("bench rpc -n 1"), 1, "give it 2 ranks");
 }
 

@@ -6,7 +6,7 @@ use crate::bench::document;
 use crate::launcher::{shell, weftlink};
 use crate::printed::{fails, succeeds};
 
-const TUNING: &str = "WEFTLINK_TUNING";
+const TUNING: &str = "WEFTLINK_TUNING_FILE";
 
 fn with_rule(rule: &str) -> tempfile::NamedTempFile {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -37,7 +37,7 @@ fn a_measured_rule_holds_for_its_ranks_and_gives_way_to_the_users() {
         let plan = document(command.env(TUNING, file.path()).env("WEFTLINK_ALGORITHMS", rules));
         format!("{} by {}", plan["choice"], plan["chosen_by"]).replace('"', "")
     };
-    assert_eq!(choose("-n 4 --bytes 8", ""), "double-tree by WEFTLINK_TUNING");
+    assert_eq!(choose("-n 4 --bytes 8", ""), "double-tree by WEFTLINK_TUNING_FILE");
     assert_eq!(choose("-n 4 --bytes 8", "allreduce:ring"), "ring by WEFTLINK_ALGORITHMS");
     for arguments in ["-n 8 --bytes 8", "-n 4 --bytes 4k", "-n 4 --bytes 8 --mapped"] {
         assert!(choose(arguments, "").ends_with("by the cost model"), "{arguments}");
@@ -56,7 +56,7 @@ fn bad_input_is_named() {
         "\"allreduce:rign\" must be",
     );
     let second =
-        "[ $WEFTLINK_RANK = 0 ] || { WEFTLINK_TUNING= $W bench barrier 2>/dev/null; exit 0; }";
+        "[ $WEFTLINK_RANK = 0 ] || { WEFTLINK_TUNING_FILE= $W bench barrier 2>/dev/null; exit 0; }";
     let mut uneven = shell(2, &format!("{second}; $W bench barrier"));
-    fails(uneven.env(TUNING, right.path()), 1, "WEFTLINK_TUNING; give every rank the same");
+    fails(uneven.env(TUNING, right.path()), 1, "WEFTLINK_TUNING_FILE; give every rank the same");
 }

@@ -5,8 +5,10 @@ mod tensor;
 use std::process::ExitCode;
 
 use serde::Serialize;
-use weftlink::reshard::{Conversion, Placement};
-use weftlink::{Communicator, DataType, Op};
+use weftlink::reshard::Placement;
+use weftlink::{Communicator, Op};
+use weftlink_collectives::DataType;
+use weftlink_collectives::reshard::Conversion;
 
 use self::tensor::{Method, Tensor};
 use super::backends_in_use;

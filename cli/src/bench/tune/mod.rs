@@ -23,15 +23,19 @@ const WINDOWS: [usize; 4] = [64 << 10, 128 << 10, 256 << 10, 512 << 10];
 /// A shorter message is sent without asking its receiver.
 const SHORTEST_READ: usize = 256 << 10;
 /// What is measured starts from the defaults.
-const IGNORED: [&str; 4] =
-    ["WEFTLINK_TUNING", "WEFTLINK_ALGORITHMS", "WEFTLINK_SHM_WINDOW", "WEFTLINK_SHM_READ_FROM"];
+const IGNORED: [&str; 4] = [
+    "WEFTLINK_TUNING_FILE",
+    "WEFTLINK_ALGORITHMS",
+    "WEFTLINK_SHM_WINDOW",
+    "WEFTLINK_SHM_READ_FROM",
+];
 
 #[derive(clap::Args)]
 pub(crate) struct Tune {
     #[command(flatten)]
     job: JobArguments,
 
-    /// The file that rank 0 writes, for a job's WEFTLINK_TUNING
+    /// The file that rank 0 writes, for a job's WEFTLINK_TUNING_FILE
     #[arg(short, long, value_name = "FILE", default_value = "weftlink-tuning.json")]
     output: PathBuf,
 
@@ -87,8 +91,9 @@ impl Tune {
             draft.persist(&self.output).map_err(|error| unwritable(error.error))?;
         }
         let (path, rules) = (self.output.display(), count_of(file.algorithms.len(), "rule"));
-        output
-            .line(format_args!("Wrote {path}, with {rules}. Give it to jobs as WEFTLINK_TUNING."));
+        output.line(format_args!(
+            "Wrote {path}, with {rules}. Give it to jobs as WEFTLINK_TUNING_FILE."
+        ));
         output.finish()
     }
 }
