@@ -24,10 +24,10 @@ const LARGEST_VALUE: usize = 64 << 20;
 pub(crate) const TASKS: usize = 16;
 
 async fn put(store: Store, request: &Request, key: String) -> Result<()> {
-    if request.input_len() > LARGEST_VALUE {
+    if request.input_bytes() > LARGEST_VALUE {
         return Err(format!("a value may have up to {LARGEST_VALUE} bytes").into());
     }
-    let (pulled, value) = request.start_pull(0, vec![0; request.input_len()]).await;
+    let (pulled, value) = request.start_pull(0, vec![0; request.input_bytes()]).await;
     pulled?;
     store.lock().unwrap().insert(key, Arc::new(value));
     Ok(())

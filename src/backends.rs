@@ -26,6 +26,7 @@ pub fn backends() -> Vec<Arc<dyn Backend>> {
 ///
 /// # Errors
 /// [`Error::UnknownBackend`](crate::Error::UnknownBackend).
+#[doc(hidden)]
 pub fn find_backends(names: &str) -> Result<Vec<Arc<dyn Backend>>> {
     Domain::choose(&backends(), Some(names))
 }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use weftlink_bootstrap::{Audience, JobId, Place, Reach, Secret, Start};
+use weftlink_bootstrap::{Audience, Place, Reach, Secret, Start};
 use weftlink_collectives::{Communicator, Tuning};
 #[cfg(doc)]
 use weftlink_engine::Error;
@@ -14,7 +14,7 @@ use weftlink_transport::settings::{Settings, parse_duration};
 use weftlink_transport::{Backend, Options, Ports, interfaces};
 
 use crate::placement::Placement;
-use crate::{StartUpError, agreement};
+use crate::{JobId, agreement};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -28,7 +28,8 @@ pub fn init() -> Result<Communicator> {
     Builder::new().init()
 }
 
-/// Starts a job from code. Whatever it is not told, it takes from the `WEFTLINK_` variables.
+/// Starts a job, or a service that belongs to none. Whatever it is not told, it takes from the
+/// `WEFTLINK_` variables.
 ///
 /// ```no_run
 /// let world = weftlink::Builder::new()
@@ -63,9 +64,10 @@ impl Builder {
         }
     }
 
-    /// Sets any `WEFTLINK_` variable for this job alone.
+    /// Sets any `WEFTLINK_` variable, by its whole name, for what this builder starts. A value that is
+    /// malformed fails that start.
     pub fn setting(mut self, name: &str, value: impl ToString) -> Self {
-        self.settings.set(name, value.to_string());
+        self.settings.set(&name.trim().to_uppercase(), value.to_string());
         self
     }
 
@@ -136,7 +138,7 @@ impl Builder {
     /// # Errors
     /// [`Error::Setting`], or [`Error::StartUp`] if it cannot listen.
     pub fn make_id(&self, reach: Reach) -> Result<JobId> {
-        Ok(JobId::new(reach, &self.settings)?)
+        Ok(JobId(weftlink_bootstrap::JobId::new(reach, &self.settings)?))
     }
 
     /// Joins the job of an id, which the program has carried from rank 0 by its own means.
@@ -155,10 +157,11 @@ impl Builder {
     /// ```
     ///
     /// # Errors
-    /// As for [`init`](Self::init). An id starts one job, whether or not that succeeds.
+    /// As for [`init`](Self::init), or [`Error::Argument`] for a rank or a size that is out of range,
+    /// or an id that rank 0 cannot use. An id starts one job, whether or not that succeeds.
     pub fn init_from_id(self, id: &JobId, rank: usize, size: usize) -> Result<Communicator> {
         let audience = self.audience;
-        self.join(Some(rank), |settings, _| Start::from_id(id, (rank, size), audience, settings))
+        self.join(Some(rank), |settings, _| Start::from_id(&id.0, (rank, size), audience, settings))
     }
 
     /// Joins a job whose ranks can already do an allgather, through MPI or anything else.
@@ -167,7 +170,8 @@ impl Builder {
     /// called twice, on this thread, with the same lengths on all. No timeout applies to it.
     ///
     /// # Errors
-    /// As for [`init`](Self::init). [`Error::StartUp`] has the text of the allgather's own error.
+    /// As for [`init_from_id`](Self::init_from_id). [`Error::StartUp`] has the text of the allgather's
+    /// own error.
     pub fn init_from_allgather<E: std::fmt::Display>(
         self,
         rank: usize,
@@ -184,10 +188,8 @@ impl Builder {
 
     /// Opens an endpoint that belongs to no job. Gives its IP address and its timeout too.
     pub(crate) fn open_endpoint(self, reach: Reach) -> Result<(Endpoint, IpAddr, Duration)> {
-        self.open_endpoint_at(match reach {
-            Reach::ThisHost => Ipv4Addr::LOCALHOST.into(),
-            Reach::AnyHost => Ipv4Addr::UNSPECIFIED.into(),
-        })
+        let ip = if reach == Reach::AnyHost { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
+        self.open_endpoint_at(ip.into())
     }
 
     /// The same at one of this host's addresses. The unspecified one is the first that is offered.
@@ -223,7 +225,7 @@ impl Builder {
     fn join(
         self,
         rank: Option<usize>,
-        start: impl FnOnce(&Settings, Duration) -> Result<Start, StartUpError>,
+        start: impl FnOnce(&Settings, Duration) -> Result<Start, weftlink_bootstrap::Error>,
     ) -> Result<Communicator> {
         let timeout = self.start_up_timeout()?;
         let Self { mut settings, backends, .. } = self;

@@ -32,9 +32,8 @@
 //! # Ok::<(), weftlink::Error>(())
 //! ```
 
-pub use weftlink_engine::ListenerTicket as Ticket;
 pub use weftlink_services::kv::{
-    Agent, Direction, Event, Layout, Notification, Order, Pages, Peer, Pool, Transfer,
+    Agent, Direction, Event, Layout, Notification, Order, Pages, Peer, Pool, Ticket, Transfer,
 };
 
 use crate::{Builder, Reach, Result};

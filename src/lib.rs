@@ -48,7 +48,7 @@
 //!
 //! let mut step = world.persistent(&sum, (vec![0.0; 4], vec![0.0; 4]))?;
 //! for value in [1.0, 2.0] {
-//!     step.input()?.fill(value);
+//!     step.input_mut()?.fill(value);
 //!     step.start()?;
 //!     step.wait()?;
 //!     assert_eq!(step.output()?[0], value * world.size() as f32);
@@ -58,6 +58,62 @@
 //! assert_eq!(sums[0], world.size() as f32);
 //! # Ok::<(), weftlink::Error>(())
 //! ```
+//!
+//! # Windows
+//!
+//! A [`Window`] is memory that every rank can reach with no matching call by its owner.
+//!
+//! ```
+//! let world = weftlink::init()?;
+//! let window = world.window(8)?;
+//! let turn = window.fetch_add(1, 0, 0)?;
+//! world.barrier()?;
+//!
+//! let mut turns = [0u64];
+//! window.get(&mut turns, 0, 0)?;
+//! assert!(turn < turns[0] && turns[0] == world.size() as u64);
+//! // No rank drops its part while another still reads it.
+//! world.barrier()?;
+//! # Ok::<(), weftlink::Error>(())
+//! ```
+//!
+//! # Faults
+//!
+//! A dead rank, a timeout and a mismatched call are each an [`Error`] that names its cause. The
+//! survivors can [`shrink`](Communicator::shrink) to a communicator of their own, and go on.
+//!
+//! ```
+//! use weftlink::{Error, Op};
+//!
+//! let mut world = weftlink::init()?;
+//! let survivors = loop {
+//!     let mut count = [1];
+//!     let has_worked = match world.allreduce_in_place(&mut count, Op::Sum) {
+//!         Err(error @ Error::PeerLost { .. }) => world.abort(error).map(|()| false)?,
+//!         other => other.map(|()| true)?,
+//!     };
+//!     // It may have failed on only some ranks.
+//!     if world.agree(has_worked.into())?.flags == 1 {
+//!         break count[0];
+//!     }
+//!     world = world.shrink()?;
+//! };
+//! assert_eq!(survivors, world.size() as u64);
+//! # Ok::<(), weftlink::Error>(())
+//! ```
+//!
+//! # Errors of memory
+//!
+//! [`SharedBuffer`], [`DeviceBuffer`] and [`Gpu`] fail with a [`transport::Error`], which `?` turns into
+//! [`Error::System`].
+//!
+//! # What stays the same
+//!
+//! Every item in these pages keeps working in later releases. Hidden items, and the `weftlink-` crates
+//! below this one, serve Weftlink itself and may change in any release.
+//!
+//! Five other crates are part of the API: `bytemuck` 1 for [`Pod`], `half` 2 for [`f16`](struct@f16) and
+//! [`bf16`], `serde` 1 for [`rpc`], `futures-io` 0.3 for [`stream`], and `bitflags` 2 for [`transport`].
 //!
 //! # Features
 //!
@@ -76,11 +132,13 @@ mod agreement;
 mod backends;
 mod builder;
 pub mod experts;
+mod job_id;
 pub mod kv;
 pub mod lock;
 mod logging;
 mod offload;
 mod placement;
+pub mod reshard;
 pub mod rpc;
 mod settings;
 pub mod stream;
@@ -89,17 +147,17 @@ pub use backends::{backends, find_backends};
 pub use builder::{Builder, init};
 pub use bytemuck::Pod;
 pub use half::{bf16, f16};
+pub use job_id::JobId;
 pub use logging::log_to_stderr;
-pub use weftlink_bootstrap::{Error as StartUpError, JobId, Reach};
-#[doc(inline)]
-pub use weftlink_collectives::reshard;
+pub use weftlink_bootstrap::Reach;
 pub use weftlink_collectives::{
-    Agreement, Blocks, Buffers, Collective, Communicator, DataType, Element, Locatable, Located,
-    Op, Operation, OwnedBuffers, Persistent, ScopedCollective, Tuning, UserOp,
+    Agreement, Blocks, Buffers, Collective, Communicator, Element, Locatable, Located, Op,
+    Operation, OwnedBuffers, Persistent, ScopedCollective, Tuning, UserOp,
 };
 pub use weftlink_engine::{
-    Any, Completion, Counters, Error, OwnedBuffer, PeerName, RailCounters, Request, Result, Scope,
-    ScopedDeviceReceive, ScopedReceive, ScopedRequest, Source, Status, Tag, Window,
+    Any, Completion, Counters, Error, InDevice, InHost, OwnedBuffer, PeerName, RailCounters,
+    Request, Result, Scope, ScopedReceive, ScopedRequest, Source, StartUpError, Status, Tag,
+    Window,
 };
 pub use weftlink_memory::SharedBuffer;
 pub use weftlink_memory::device::{

@@ -11,6 +11,7 @@ use weftlink_transport::settings::{SettingError, Settings};
 ///
 /// # Errors
 /// If `WEFTLINK_LOG` names no level.
+#[doc(hidden)]
 pub fn log_to_stderr(settings: &Settings, default: Option<Level>) -> Result<(), SettingError> {
     let expected = "off, error, warn, info, debug or trace";
     let named = settings.parse("WEFTLINK_LOG", expected, parse_level)?;

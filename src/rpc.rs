@@ -13,7 +13,7 @@
 //! let service = Service::new()
 //!     .method(ADD, RunOn::Poller, |_, (a, b)| Ok(a.checked_add(b).ok_or("too large")?))
 //!     .asynchronous(SUM, async |request, ()| {
-//!         let (pulled, last) = request.start_pull(request.input_len() - 4, vec![0u8; 4]).await;
+//!         let (pulled, last) = request.start_pull(request.input_bytes() - 4, vec![0u8; 4]).await;
 //!         pulled?;
 //!         Ok(last.into_iter().map(u64::from).sum())
 //!     });

@@ -3,12 +3,11 @@
 use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
 
 use bytemuck::Pod;
+use weftlink_engine::{InDevice, InHost};
 use weftlink_memory::SharedBuffer;
 use weftlink_memory::device::{DeviceBuffer, DeviceSlice, DeviceSliceMut, Gpu};
 
-pub(crate) use self::sealed::{
-    Borrowed, InDevice, InHost, Lent, Ownable, Owned, Readable, Writable,
-};
+pub(crate) use self::sealed::{Borrowed, Lent, Ownable, Owned, Readable, Writable};
 
 mod sealed {
     use weftlink_memory::device::Gpu;
@@ -20,9 +19,6 @@ mod sealed {
         /// Where the input and the output lie.
         pub gpus: [Option<Gpu>; 2],
     }
-
-    pub struct InHost;
-    pub struct InDevice;
 
     pub trait Readable<T> {
         fn elements(&self) -> *const [T];

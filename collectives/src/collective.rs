@@ -25,6 +25,7 @@ use crate::{Blocks, Call, Kind, Operation, Reduction};
 /// two, and the shorter is this rank's own block of it. Where only the root has an input or an
 /// output, the other ranks' is ignored, and may be empty.
 #[derive(Clone)]
+#[must_use = "it does nothing until a communicator runs it"]
 pub struct Collective<T> {
     /// Its count is that of the buffers, unless the blocks vary.
     pub(crate) call: Call,
@@ -161,7 +162,6 @@ impl<T: Pod> Collective<T> {
     /// Has a reduction of `f16` or `bf16` accumulate in `f32`, and round only its result. Twice the
     /// bytes travel. It changes nothing for the user's own operation, and is an error for any other
     /// type.
-    #[must_use]
     pub fn accumulate_in_f32(mut self) -> Self {
         if let Reduction::BuiltIn(data_type, op) = self.call.reduction {
             self.call.reduction = Reduction::Widened(data_type, op);

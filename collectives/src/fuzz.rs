@@ -78,7 +78,7 @@ fn rules(bytes: &[u8]) -> bool {
     for &kind in Kind::ALL {
         assert!(tuning.asked_for(kind, 64 << 10).all(|place| place < kind.algorithms().count()));
     }
-    assert_eq!(Tuning::default().algorithms(&format!(" ;{text}\n")), Ok(tuning));
+    assert_eq!(Tuning::default().algorithms(&format!(" ;{text}\n")).ok(), Some(tuning));
     true
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use weftlink_engine::TuningFile;
+use weftlink_engine::{Result, TuningFile};
 use weftlink_transport::settings::{SettingError, Settings, parse_bytes, parse_switch};
 
 use crate::call::{hash, letters};
@@ -12,6 +12,8 @@ const ALGORITHMS: &str = "WEFTLINK_ALGORITHMS";
 const REPRODUCIBLE: &str = "WEFTLINK_REPRODUCIBLE";
 
 /// What a communicator's choice of algorithms must obey. All its ranks have the same.
+///
+/// The default has no rules. Give one to [`Communicator::tuned`](crate::Communicator::tuned).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tuning {
     is_reproducible: bool,
@@ -30,11 +32,12 @@ struct Rule {
 }
 
 impl Tuning {
-    /// Reads `WEFTLINK_ALGORITHMS`, `WEFTLINK_REPRODUCIBLE` and `WEFTLINK_TUNING`.
+    /// Reads `WEFTLINK_ALGORITHMS`, `WEFTLINK_REPRODUCIBLE` and `WEFTLINK_TUNING_FILE`.
     ///
     /// # Errors
     /// If one is malformed.
-    pub fn from_settings(settings: &Settings) -> Result<Self, SettingError> {
+    #[doc(hidden)]
+    pub fn from_settings(settings: &Settings) -> Result<Self> {
         let is_reproducible =
             settings.parse(REPRODUCIBLE, "on or off", parse_switch)?.unwrap_or(false);
         let rules = settings.text(ALGORITHMS)?.unwrap_or_default();
@@ -67,8 +70,9 @@ impl Tuning {
     /// may be left out. The first rule that covers a call, and whose algorithm can serve it, wins.
     ///
     /// # Errors
-    /// If a rule is malformed, or names what does not exist. The message lists what does.
-    pub fn algorithms(self, rules: &str) -> Result<Self, SettingError> {
+    /// [`Setting`](weftlink_engine::Error::Setting) if a rule is malformed, or names what does not
+    /// exist. The message lists what does.
+    pub fn algorithms(self, rules: &str) -> Result<Self> {
         let rules = rules.split([',', ';', '\n']).map(str::trim).filter(|rule| !rule.is_empty());
         let read = |rule| Rule::read(rule).map_err(|it| SettingError::new(ALGORITHMS, rule, it));
         Ok(Self { rules: rules.map(read).collect::<Result<_, _>>()?, ..self })

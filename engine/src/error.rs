@@ -7,7 +7,7 @@ use weftlink_transport::settings::SettingError;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What a peer is called in errors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PeerName {
     /// Its rank in the job.
@@ -41,6 +41,19 @@ impl fmt::Display for PeerName {
             Self::Unranked(id) => write!(formatter, "peer {id:016x}"),
             Self::OffloadServer => formatter.write_str("the offload server"),
         }
+    }
+}
+
+/// Why a job could not start. Its text names the cause and the remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct StartUpError(weftlink_bootstrap::Error);
+
+impl StartUpError {
+    /// Whether the time ran out before every rank, or the launcher, had been heard from.
+    pub fn is_timeout(&self) -> bool {
+        use weftlink_bootstrap::Error::{LauncherTimeout, Timeout, Unreachable};
+        matches!(self.0, Timeout { .. } | LauncherTimeout { .. } | Unreachable { .. })
     }
 }
 
@@ -217,9 +230,9 @@ pub enum Error {
 
     /// The job could not start.
     #[error(transparent)]
-    StartUp(weftlink_bootstrap::Error),
+    StartUp(StartUpError),
 
-    /// Bytes that should describe an endpoint or a window do not.
+    /// Bytes that should describe a peer or a window do not.
     #[error("{0}")]
     Malformed(String),
 
@@ -268,11 +281,14 @@ impl Error {
     }
 }
 
+#[doc(hidden)]
 impl From<weftlink_bootstrap::Error> for Error {
     fn from(error: weftlink_bootstrap::Error) -> Self {
+        use weftlink_bootstrap::Error::{BadId, NoSuchRank, Setting};
         match error {
-            weftlink_bootstrap::Error::Setting(error) => Self::Setting(error),
-            error => Self::StartUp(error),
+            Setting(error) => Self::Setting(error),
+            BadId { .. } | NoSuchRank { .. } => Self::Argument(error.to_string()),
+            error => Self::StartUp(StartUpError(error)),
         }
     }
 }

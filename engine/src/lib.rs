@@ -33,10 +33,10 @@ pub use endpoint::{
     Selector, Sink, Ticket, Vote,
 };
 pub use environment::Environment;
-pub use error::{Error, PeerName, Result};
+pub use error::{Error, PeerName, Result, StartUpError};
 pub use listener::{Connector, Listener, ListenerTicket};
 pub use request::{Completion, OwnedBuffer, Request};
-pub use scope::{Scope, ScopedDeviceReceive, ScopedReceive, ScopedRequest};
+pub use scope::{InDevice, InHost, Scope, ScopedReceive, ScopedRequest};
 pub use selector::{Any, Source, Tag};
 pub use shared::{Guard, Progress, SharedEndpoint, Task, interruptible};
 pub use tuning_file::TuningFile;

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
-use weftlink_memory::device::{DeviceSlice, DeviceSliceMut};
+use weftlink_memory::device::{DeviceSlice, DeviceSliceMut, Gpu};
 
 use crate::channel::raw_bytes;
 use crate::{
@@ -27,19 +27,24 @@ pub struct ScopedRequest<'scope, 'env> {
     index: Option<usize>,
 }
 
+/// Marks a scoped operation whose buffer lies in host memory.
+#[derive(Debug)]
+pub enum InHost {}
+
+/// Marks a scoped operation whose buffer lies in device memory.
+#[derive(Debug)]
+pub enum InDevice {}
+
 /// A receive or a get of a [`Scope`], which gives its buffer back when it is waited for.
-pub struct ScopedReceive<'scope, 'env, T> {
+///
+/// `Memory` says where that lies: [`InHost`] or [`InDevice`].
+pub struct ScopedReceive<'scope, 'env, T, Memory = InHost> {
     request: ScopedRequest<'scope, 'env>,
     buffer: *mut [T],
+    gpu: Option<Gpu>,
     /// The status of a get. A receive learns its own.
     known: Option<Status>,
-}
-
-/// A [`ScopedReceive`] into device memory.
-pub struct ScopedDeviceReceive<'scope, 'env, T> {
-    request: ScopedRequest<'scope, 'env>,
-    buffer: DeviceSliceMut<'scope, T>,
-    known: Option<Status>,
+    memory: PhantomData<Memory>,
 }
 
 impl<'scope, 'env> Scope<'scope, 'env> {
@@ -132,11 +137,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         let (source, tag, buffer) = (source.into(), tag.into(), &raw mut *buffer);
         // SAFETY: the slice is borrowed until the scope has ended the operation.
         let ticket = unsafe { self.channel.post_recv(raw_bytes(&mut *buffer), source, tag) }?;
-        Ok(ScopedReceive {
-            request: self.track(self.channel.endpoint(), ticket),
-            buffer,
-            known: None,
-        })
+        Ok(ScopedReceive::new(self.track(self.channel.endpoint(), ticket), (buffer, None), None))
     }
 
     /// Starts a [`Window::put`].
@@ -172,13 +173,16 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         // SAFETY: the slice is borrowed until the scope has ended the operation.
         let ticket =
             unsafe { window.post_get(RawBuffer::host(raw_bytes(&mut *buffer)), rank, offset) }?;
-        Ok(ScopedReceive { request: self.track(window.endpoint(), ticket), buffer, known })
+        Ok(ScopedReceive::new(self.track(window.endpoint(), ticket), (buffer, None), known))
     }
 }
 
-/// The same calls on device memory. They fail as those do.
+/// The same calls on device memory.
 impl<'scope, 'env> Scope<'scope, 'env> {
-    /// Starts to send `data` to rank `to`.
+    /// A [`send`](Self::send) from device memory.
+    ///
+    /// # Errors
+    /// As for that call.
     pub fn send_device<T: Pod>(
         &'scope self,
         data: impl Into<DeviceSlice<'scope, T>>,
@@ -190,21 +194,27 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         Ok(self.track(self.channel.endpoint(), ticket))
     }
 
-    /// Starts to receive into `buffer`.
+    /// A [`recv`](Self::recv) into device memory.
+    ///
+    /// # Errors
+    /// As for that call.
     pub fn recv_device<T: Pod>(
         &'scope self,
         buffer: impl Into<DeviceSliceMut<'scope, T>>,
         source: impl Into<Source>,
         tag: impl Into<Tag>,
-    ) -> Result<ScopedDeviceReceive<'scope, 'env, T>> {
+    ) -> Result<ScopedReceive<'scope, 'env, T, InDevice>> {
         let (mut buffer, source, tag) = (buffer.into(), source.into(), tag.into());
         // SAFETY: the memory is borrowed until the scope has ended the operation.
         let ticket = unsafe { self.channel.post_recv_into((&mut buffer).into(), source, tag) }?;
         let request = self.track(self.channel.endpoint(), ticket);
-        Ok(ScopedDeviceReceive { request, buffer, known: None })
+        Ok(ScopedReceive::new(request, place_of(buffer), None))
     }
 
     /// Starts a [`Window::put_device`].
+    ///
+    /// # Errors
+    /// As for that call.
     pub fn put_device<T: Pod>(
         &'scope self,
         window: &'env Window,
@@ -218,29 +228,21 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     }
 
     /// Starts a [`Window::get_device`].
+    ///
+    /// # Errors
+    /// As for that call.
     pub fn get_device<T: Pod>(
         &'scope self,
         window: &'env Window,
         buffer: impl Into<DeviceSliceMut<'scope, T>>,
         rank: usize,
         offset: usize,
-    ) -> Result<ScopedDeviceReceive<'scope, 'env, T>> {
+    ) -> Result<ScopedReceive<'scope, 'env, T, InDevice>> {
         let mut buffer = buffer.into();
         let known = Some(Status { source: rank, tag: 0, bytes: buffer.len() * size_of::<T>() });
         // SAFETY: the memory is borrowed until the scope has ended the operation.
         let ticket = unsafe { window.post_get((&mut buffer).into(), rank, offset) }?;
-        Ok(ScopedDeviceReceive { request: self.track(window.endpoint(), ticket), buffer, known })
-    }
-}
-
-impl<'scope, T> ScopedDeviceReceive<'scope, '_, T> {
-    /// Blocks until the data is there, and gives the whole buffer back.
-    ///
-    /// # Errors
-    /// As for the blocking form of the call.
-    pub fn wait(self) -> Result<(Status, DeviceSliceMut<'scope, T>)> {
-        let outcome = self.request.outcome()?;
-        Ok((self.known.unwrap_or_else(|| self.request.scope.channel.status(outcome)), self.buffer))
+        Ok(ScopedReceive::new(self.track(window.endpoint(), ticket), place_of(buffer), known))
     }
 }
 
@@ -258,15 +260,65 @@ impl ScopedRequest<'_, '_> {
     }
 }
 
+fn place_of<T: Pod>(mut buffer: DeviceSliceMut<'_, T>) -> (*mut [T], Option<Gpu>) {
+    (std::ptr::slice_from_raw_parts_mut(buffer.as_mut_ptr(), buffer.len()), Some(buffer.gpu()))
+}
+
+impl<'scope, 'env, T, Memory> ScopedReceive<'scope, 'env, T, Memory> {
+    #[inline(always)]
+    fn new(
+        request: ScopedRequest<'scope, 'env>,
+        (buffer, gpu): (*mut [T], Option<Gpu>),
+        known: Option<Status>,
+    ) -> Self {
+        Self { request, buffer, gpu, known, memory: PhantomData }
+    }
+
+    #[inline(always)]
+    fn status(&self) -> Result<Status> {
+        let outcome = self.request.outcome()?;
+        Ok(self.known.unwrap_or_else(|| self.request.scope.channel.status(outcome)))
+    }
+}
+
 impl<'scope, T> ScopedReceive<'scope, '_, T> {
     /// Blocks until the data is there, and gives the whole buffer back.
     ///
     /// # Errors
     /// As for the blocking form of the call.
     pub fn wait(self) -> Result<(Status, &'scope mut [T])> {
-        let outcome = self.request.outcome()?;
-        let status = self.known.unwrap_or_else(|| self.request.scope.channel.status(outcome));
+        let status = self.status()?;
         // SAFETY: the slice was lent for `'scope`, and the operation, its only user, has ended.
         Ok((status, unsafe { &mut *self.buffer }))
+    }
+}
+
+impl<'scope, T: Pod> ScopedReceive<'scope, '_, T, InDevice> {
+    /// The same, for a buffer in device memory.
+    ///
+    /// # Errors
+    /// As for the blocking form of the call.
+    pub fn wait(self) -> Result<(Status, DeviceSliceMut<'scope, T>)> {
+        let (status, gpu) = (self.status()?, self.gpu.expect("device memory has a GPU"));
+        // SAFETY: the memory was lent for `'scope`, and the operation, its only user, has ended.
+        Ok((status, unsafe { DeviceSliceMut::on(gpu, self.buffer) }))
+    }
+}
+
+impl std::fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Scope").finish_non_exhaustive()
+    }
+}
+
+impl std::fmt::Debug for ScopedRequest<'_, '_> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("ScopedRequest").finish_non_exhaustive()
+    }
+}
+
+impl<T, Memory> std::fmt::Debug for ScopedReceive<'_, '_, T, Memory> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("ScopedReceive").finish_non_exhaustive()
     }
 }

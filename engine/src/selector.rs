@@ -1,11 +1,11 @@
 //! How a receive says which messages it takes.
 
 /// Stands for any source, or any tag.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Any;
 
 /// The sender of a message to receive: a rank, or [`Any`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Source(pub(crate) Option<usize>);
 
 impl From<usize> for Source {
@@ -21,7 +21,7 @@ impl From<Any> for Source {
 }
 
 /// The tag of a message to receive: a number, or [`Any`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tag(pub(crate) Option<u64>);
 
 impl From<u64> for Tag {

@@ -3,7 +3,8 @@
 use std::ptr::{NonNull, slice_from_raw_parts_mut, with_exposed_provenance_mut};
 use std::time::Duration;
 
-use weftlink::{DataType, Error, Op, Result};
+use weftlink::{Error, Op, Result};
+use weftlink_collectives::DataType;
 
 /// A century is as good as for ever, and can be added to any time.
 const LONGEST_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);

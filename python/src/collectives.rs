@@ -3,8 +3,8 @@
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use weftlink::reshard::{Layout, Mesh, Placement};
-use weftlink::{Blocks, Communicator, DataType, Error, Op, Result};
-use weftlink_collectives::{Call, Kind, Planned, Reduction, Untyped};
+use weftlink::{Blocks, Communicator, Error, Op, Result};
+use weftlink_collectives::{Call, DataType, Kind, Planned, Reduction, Untyped};
 
 use crate::arguments::{self, Span};
 

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use weftlink::reshard::Conversion;
 use weftlink::{Any, Error, Result, Source, Tag};
 use weftlink_collectives::Planned;
+use weftlink_collectives::reshard::Conversion;
 use weftlink_engine::{RawBuffer, Ticket};
 
 use crate::arguments::{self, Span};

@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use weftlink::{Error, PeerName, StartUpError};
+use weftlink::{Error, PeerName};
 
 mod classes {
     pyo3::import_exception!(weftlink._errors, Abandoned);
@@ -38,9 +38,7 @@ impl From<Error> for Exception {
             Error::PeerLost { peer, .. } => classes::PeerLost::new_err((text, ranks(&[peer]))),
             Error::Abandoned { peer, .. } => classes::Abandoned::new_err((text, ranks(&[peer]))),
             Error::Timeout { absent, .. } => classes::Timeout::new_err((text, ranks(&absent))),
-            Error::StartUp(StartUpError::Timeout { .. } | StartUpError::LauncherTimeout { .. }) => {
-                classes::Timeout::new_err(text)
-            }
+            Error::StartUp(cause) if cause.is_timeout() => classes::Timeout::new_err(text),
             Error::Mismatch(_) | Error::MessageTooLarge { .. } => classes::Mismatch::new_err(text),
             Error::Forked => classes::Forked::new_err(text),
             Error::RankOutOfRange { .. }

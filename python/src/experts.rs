@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, TryLockError};
 use pyo3::prelude::*;
 use weftlink::experts::{self, Batch, Config, Input, Mode, Output, Quantisation};
 use weftlink::{Error, Result};
+use weftlink_collectives::DataType;
 
 use crate::arguments::{self, Span};
 use crate::communicator::Communicator;
@@ -32,7 +33,7 @@ struct Settings {
 }
 
 impl Settings {
-    fn config(&self) -> Result<(Config, weftlink::DataType)> {
+    fn config(&self) -> Result<(Config, DataType)> {
         let mut config = Config::new(self.experts, self.hidden, self.top_k)
             .mode(arguments::named("the mode", &self.mode, MODES)?);
         if let Some(name) = &self.quantisation {
@@ -103,7 +104,7 @@ impl Dispatcher {
         let dispatcher = communicator.call(python, &open, |communicator| {
             // One that is refused tells the other ranks not to wait.
             let refuse = |_: &Error| {
-                drop(Config::new(0, 0, 0).build_untyped(communicator, weftlink::DataType::F32));
+                drop(Config::new(0, 0, 0).build_untyped(communicator, DataType::F32));
             };
             let (config, data_type) = settings.config().inspect_err(refuse)?;
             config

@@ -1,7 +1,7 @@
 //! Ranks that make different collective calls get an error, and neither a hang nor wrong data.
 
-use weftlink::{Blocks, Collective, Communicator, DataType, Error, Op, Result, UserOp, f16};
-use weftlink_collectives::{Call, Kind};
+use weftlink::{Blocks, Collective, Communicator, Error, Op, Result, UserOp, f16};
+use weftlink_collectives::{Call, DataType, Kind};
 
 use crate::harness::{Fabric, Guarded, Job, Memory, is_long_run};
 

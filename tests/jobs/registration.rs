@@ -133,7 +133,7 @@ fn a_persistent_collective_registers_its_buffers_once() {
         let mut step = world.persistent(&Collective::broadcast(0), vec![0u8; LEN]).unwrap();
         let counts = [1, 2, 3].map(|round| {
             let before = backend.registrations();
-            step.input().unwrap().fill(if world.rank() == 0 { round } else { 0 });
+            step.input_mut().unwrap().fill(if world.rank() == 0 { round } else { 0 });
             step.start().and_then(|()| step.wait()).unwrap();
             assert_same(step.output().unwrap(), &vec![round; LEN], round);
             backend.registrations() - before

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weftlink::{Builder, Communicator, Error, Op, StartUpError};
+use weftlink::{Builder, Communicator, Error, Op};
 
 use crate::harness::{Fabric, Job, make_progress, side_channel};
 
@@ -89,7 +89,7 @@ fn a_rank_with_the_wrong_secret_is_turned_away_and_the_job_goes_on() {
     Job::new(2, Fabric::any()).run_unstarted(|rank, builder| {
         if rank == 1 {
             let result = builder.clone().secret("not the secret of this job").init();
-            assert_fails!(result, Error::StartUp(StartUpError::WrongSecret { .. }), "SECRET");
+            assert_fails!(result, Error::StartUp(_), "wrong secret");
         }
         assert_works(&builder.init().unwrap(), rank, 2);
     });
@@ -102,7 +102,7 @@ fn a_missing_variable_is_named() {
     });
     job.run_unstarted(|_, builder| {
         let result = builder.init();
-        assert_fails!(result, Error::StartUp(StartUpError::Incomplete { .. }), "WEFTLINK_ROOT");
+        assert_fails!(result, Error::StartUp(_), "WEFTLINK_ROOT must be set too");
     });
 }
 
@@ -111,7 +111,8 @@ fn a_rank_that_never_comes_is_named() {
     Job::new(2, Fabric::Shm).run_unstarted(|rank, builder| {
         if rank == 0 {
             let result = builder.timeout(Duration::from_millis(100)).init();
-            assert_fails!(result, Error::StartUp(StartUpError::Timeout { .. }), "rank 1");
+            assert!(matches!(&result, Err(Error::StartUp(cause)) if cause.is_timeout()));
+            assert_fails!(result, Error::StartUp(_), "rank 1");
         }
     });
 }

@@ -51,7 +51,7 @@ static void take_mpi_step(const char *step) {
         return;
     }
     MPI_Comm world = MPI_COMM_WORLD;
-    weftlink_id id;
+    weftlink_job_id id;
     weftlink_options options = {.context = &world};
     MPI_Comm_rank(world, &options.rank);
     MPI_Comm_size(world, &options.ranks);

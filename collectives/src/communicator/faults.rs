@@ -25,6 +25,7 @@ pub struct Agreement {
 impl Communicator {
     /// The same communicator, through a handle whose blocking calls, requests and scopes end after
     /// `timeout`. Communicators and windows that are made through it have the job's timeout.
+    #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         let channel = self.channel.through(self.channel.endpoint().with_timeout(timeout));
         Self { channel, ..self.share() }

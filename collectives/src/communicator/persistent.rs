@@ -15,8 +15,11 @@ use crate::{Collective, Op, OwnedBuffers};
 /// A collective with its buffers and its plan. [`start`](Self::start) it, and then
 /// [`wait`](Self::wait) for it or `.await` a `&mut` of it, any number of times.
 ///
-/// Each start counts as a collective call, so all ranks make them in the same order. Dropping one
-/// that runs does not cancel it.
+/// Each start counts as a collective call, so all ranks make them in the same order.
+///
+/// # Cancel safety
+/// Awaiting a `&mut` of it loses nothing when that is dropped. Dropping one that runs does not
+/// cancel it.
 pub struct Persistent<T, B: OwnedBuffers<T>> {
     communicator: Communicator,
     collective: Collective<T>,
@@ -111,30 +114,30 @@ impl<T: Pod, B: OwnedBuffers<T>> Persistent<T, B> {
     ///
     /// # Errors
     /// As for [`start`](Self::start), or if it lies in the other kind of memory.
-    pub fn input(&mut self) -> Result<&mut [T]> {
+    pub fn input_mut(&mut self) -> Result<&mut [T]> {
         match self.idle.as_mut().map(B::input).ok_or_else(is_running)? {
             // SAFETY: the buffer is idle, and borrowed with `self`.
             (elements, None) => Ok(unsafe { &mut *elements }),
-            _ => Err(lies_in("device", "device_input")),
+            _ => Err(lies_in("device", "device_input_mut")),
         }
     }
 
     /// The same, in device memory.
     ///
     /// # Errors
-    /// As for [`input`](Self::input).
-    pub fn device_input(&mut self) -> Result<DeviceSliceMut<'_, T>> {
+    /// As for [`input_mut`](Self::input_mut).
+    pub fn device_input_mut(&mut self) -> Result<DeviceSliceMut<'_, T>> {
         match self.idle.as_mut().map(B::input).ok_or_else(is_running)? {
             // SAFETY: the buffer is idle, and borrowed with `self`.
             (elements, Some(gpu)) => Ok(unsafe { DeviceSliceMut::on(gpu, elements) }),
-            _ => Err(lies_in("host", "input")),
+            _ => Err(lies_in("host", "input_mut")),
         }
     }
 
     /// The output, or the buffer in place.
     ///
     /// # Errors
-    /// As for [`input`](Self::input).
+    /// As for [`input_mut`](Self::input_mut).
     pub fn output(&self) -> Result<&[T]> {
         match self.idle.as_ref().map(B::output).ok_or_else(is_running)? {
             // SAFETY: the buffer is idle, and borrowed with `self`.
@@ -146,7 +149,7 @@ impl<T: Pod, B: OwnedBuffers<T>> Persistent<T, B> {
     /// The same, in device memory.
     ///
     /// # Errors
-    /// As for [`input`](Self::input).
+    /// As for [`input_mut`](Self::input_mut).
     pub fn device_output(&self) -> Result<DeviceSlice<'_, T>> {
         match self.idle.as_ref().map(B::output).ok_or_else(is_running)? {
             // SAFETY: the buffer is idle, and borrowed with `self`.
@@ -161,7 +164,8 @@ impl<T: Pod, B: OwnedBuffers<T>> Persistent<T, B> {
     }
 
     /// Waits for it if it is running, and gives the buffers back.
-    pub fn finish(mut self) -> (Result<()>, B) {
+    #[must_use = "the collective may have failed"]
+    pub fn into_buffers(mut self) -> (Result<()>, B) {
         (self.wait(), self.idle.take().expect("it has been waited for"))
     }
 }

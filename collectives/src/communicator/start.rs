@@ -5,15 +5,17 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 #[cfg(doc)]
 use weftlink_engine::Error;
-use weftlink_engine::{Request, Result, Scope, ScopedRequest, Ticket};
+use weftlink_engine::{InDevice, InHost, Request, Result, Scope, ScopedRequest, Ticket};
 use weftlink_memory::device::{DeviceSliceMut, Gpu};
 
 use super::Communicator;
-use crate::buffers::{InDevice, InHost, Lent};
+use crate::buffers::Lent;
 use crate::executor::{Background, Bound, Plan};
 use crate::{Buffers, Collective, Delegated, OwnedBuffers};
 
 /// A collective of a [`Scope`]. If it is not waited for, the scope does that at its end.
+///
+/// `Memory` says where its output lies: [`InHost`] or [`InDevice`].
 pub struct ScopedCollective<'scope, 'env, T, Memory = InHost> {
     request: ScopedRequest<'scope, 'env>,
     output: *mut [T],
@@ -43,6 +45,12 @@ impl<'scope, T: Pod> ScopedCollective<'scope, '_, T, InDevice> {
         let gpu = self.gpu.expect("device memory has a GPU");
         // SAFETY: the memory was lent for `'scope`, and the collective, its only user, has ended.
         Ok(unsafe { DeviceSliceMut::on(gpu, self.output) })
+    }
+}
+
+impl<T, Memory> std::fmt::Debug for ScopedCollective<'_, '_, T, Memory> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("ScopedCollective").finish_non_exhaustive()
     }
 }
 

@@ -54,6 +54,7 @@ pub enum Op {
 
 impl Op {
     /// Every operation, each at the index that `as usize` gives it.
+    #[doc(hidden)]
     pub const ALL: &[Self] = &[
         Self::Sum,
         Self::Product,
@@ -91,9 +92,11 @@ impl fmt::Display for Op {
     }
 }
 
-/// A Rust type that reductions work on.
+/// A type that an [`Op`] works on: an integer of 8 to 64 bits, a float of 16 to 64 bits, or a
+/// [`Located`]. No other type can implement it.
 pub trait Element: bytemuck::Pod + Send + Sync + Sealed {
     /// Its name at run time.
+    #[doc(hidden)]
     const TYPE: DataType;
 }
 

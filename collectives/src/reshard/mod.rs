@@ -1,13 +1,4 @@
-//! Where a tensor lies, for [`Communicator::reshard`](crate::Communicator::reshard).
-//!
-//! ```
-//! # use weftlink_collectives::{Op, reshard::{Layout, Mesh, Placement}};
-//! let mesh = Mesh::new([2, 2], 0..4);
-//! let layout = Layout::new(&mesh, [Placement::Split(0), Placement::Partial(Op::Sum)]);
-//! assert_eq!(layout.shard(&[5, 8], 2)?, Some(vec![3..5, 0..8]));
-//! assert_eq!(layout.shard_len(&[5, 8], 4)?, 0);
-//! # Ok::<(), weftlink_engine::Error>(())
-//! ```
+//! Where a tensor lies, and the plans that convert it from one layout to another.
 
 mod cache;
 mod conversion;
@@ -21,14 +12,12 @@ mod stamp;
 mod walk;
 
 pub(crate) use self::cache::{Cache, Known};
-#[doc(hidden)]
 pub use self::conversion::Conversion;
 pub use self::layout::{Layout, Mesh, Placement};
 #[cfg(test)]
 pub(crate) use self::plan::Plan;
 pub(crate) use self::plan::{Direction, Work};
 pub(crate) use self::planner::{Grain, Planner};
-#[doc(hidden)]
 pub use self::price::{Estimate, Load};
 pub(crate) use self::stamp::{Flaw, NAME, Refusal, Stamp};
 pub(crate) use self::walk::Rows;

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// A message that was received, or that waits to be.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Status {
     /// The rank that sent it.

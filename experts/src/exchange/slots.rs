@@ -32,7 +32,9 @@ impl Slots {
     ) -> Result<Self> {
         let area_bytes = widths.map(|width| (capacity * width).next_multiple_of(AREA_ALIGNMENT));
         let bytes = slots.saturating_mul(2 * (area_bytes[0] + area_bytes[1]));
-        Ok(Self { window: communicator.window(bytes)?.with_timeout(timeout), capacity, area_bytes })
+        let mut window = communicator.window(bytes)?;
+        window.set_timeout(timeout);
+        Ok(Self { window, capacity, area_bytes })
     }
 
     /// It saturates, because a peer says which slot is ours, and the window checks what is written.

@@ -5,6 +5,9 @@
  * may be NULL only if its length is 0. It may lie on the host, or on a CUDA or ROCm device whose
  * kernels have done with it. Unless the job was started as single-threaded, any thread may use its
  * handles, also while another blocks in one.
+ *
+ * A time is in milliseconds, and its name ends in `_ms`. Set a struct's `size` to its sizeof, and
+ * what you do not need to zero, so that later releases can add fields.
  */
 
 #ifndef WEFTLINK_H
@@ -21,12 +24,12 @@
 /**
  * In place of an expert: a choice that goes nowhere, and adds nothing to its token's result.
  */
-#define WEFTLINK_MASKED -1
+#define WEFTLINK_EXPERTS_MASKED -1
 
 /**
- * The length of a weftlink_id.
+ * The length of a weftlink_job_id.
  */
-#define WEFTLINK_ID_BYTES 128
+#define WEFTLINK_JOB_ID_BYTES 128
 
 /**
  * The length of a weftlink_kv_ticket.
@@ -61,7 +64,14 @@ typedef struct weftlink_comm weftlink_comm;
  * call must not overlap, and are free when it returns. Any error fails the dispatcher for good, on
  * every rank. Threads that call it at once take turns.
  */
-typedef struct weftlink_dispatcher weftlink_dispatcher;
+typedef struct weftlink_experts_dispatcher weftlink_experts_dispatcher;
+
+/**
+ * What one dispatch did: how the rows that it gave this rank are grouped, and the way back. The rows
+ * are ordered by expert, then by the rank that they came from, and then by token. It holds no tokens,
+ * and stays valid through later dispatches.
+ */
+typedef struct weftlink_experts_route weftlink_experts_route;
 
 /**
  * One process's end of any number of KV-cache transfers, which belongs to no job. A thread of its own
@@ -106,13 +116,6 @@ typedef struct weftlink_lock_server weftlink_lock_server;
 typedef struct weftlink_persistent weftlink_persistent;
 
 /**
- * What one dispatch did: how the rows that it gave this rank are grouped, and the way back. The rows
- * are ordered by expert, then by the rank that they came from, and then by token. It holds no tokens,
- * and stays valid through later dispatches.
- */
-typedef struct weftlink_route weftlink_route;
-
-/**
  * Calls one server, and connects again after that has restarted. Any thread may use it.
  */
 typedef struct weftlink_rpc_client weftlink_rpc_client;
@@ -148,7 +151,7 @@ typedef int weftlink_result;
 /**
  * The type of a collective's elements.
  */
-typedef int weftlink_type;
+typedef int weftlink_data_type;
 
 /**
  * How a reduction combines elements.
@@ -159,12 +162,12 @@ typedef int weftlink_op;
  * What the ranks of one job need to meet. Any host can read a copy of its bytes. Whoever has them
  * can join that job, so pass them as you would a password.
  */
-typedef struct weftlink_id {
+typedef struct weftlink_job_id {
   /**
    * Opaque, and with a version.
    */
-  uint8_t bytes[WEFTLINK_ID_BYTES];
-} weftlink_id;
+  uint8_t bytes[WEFTLINK_JOB_ID_BYTES];
+} weftlink_job_id;
 
 /**
  * Puts the `bytes` at every rank's `mine` into `all`, in order of rank, and returns 0. Any other
@@ -177,7 +180,7 @@ typedef int (*weftlink_allgather_callback)(const void *mine, void *all, size_t b
  */
 typedef struct weftlink_options {
   /**
-   * Set this to `sizeof(weftlink_options)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_options)`.
    */
   size_t size;
   /**
@@ -193,7 +196,7 @@ typedef struct weftlink_options {
   /**
    * NULL, or an id from weftlink_make_id(). The job is then the id's, and not the launcher's.
    */
-  const struct weftlink_id *id;
+  const struct weftlink_job_id *id;
   /**
    * NULL, or the program's own allgather, in place of an id. weftlink_init_with() calls it twice
    * on every rank, on the caller's thread. No timeout applies to it.
@@ -220,20 +223,20 @@ typedef struct weftlink_options {
    * For weftlink_make_id(). If it is not 0, every rank will be on this host, and rank 0 listens on
    * nothing that another host can reach.
    */
-  int one_host;
+  int this_host_only;
 } weftlink_options;
 
 /**
  * Which collective a call is.
  */
-typedef int weftlink_kind;
+typedef int weftlink_collective_kind;
 
 /**
  * The user's own operation. It sets each of `count` elements of `right` to `left[i] op right[i]`,
  * and must be associative. Both lie in host memory. It runs on a thread that is in a Weftlink
  * call, outside Weftlink's locks, and must not throw.
  */
-typedef void (*weftlink_combine)(const void *left, void *right, size_t count, void *context);
+typedef void (*weftlink_user_op)(const void *left, void *right, size_t count, void *context);
 
 /**
  * A collective with its buffers. Leave as zeros what a call does not need. Only the buffers and the
@@ -241,13 +244,13 @@ typedef void (*weftlink_combine)(const void *left, void *right, size_t count, vo
  */
 typedef struct weftlink_collective {
   /**
-   * Set this to `sizeof(weftlink_collective)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_collective)`.
    */
   size_t size;
   /**
    * What to do.
    */
-  weftlink_kind kind;
+  weftlink_collective_kind kind;
   /**
    * For a kind that has one.
    */
@@ -267,7 +270,7 @@ typedef struct weftlink_collective {
   /**
    * The elements' type. Zero is a byte.
    */
-  weftlink_type data_type;
+  weftlink_data_type data_type;
   /**
    * For a reduction.
    */
@@ -291,7 +294,7 @@ typedef struct weftlink_collective {
   /**
    * If it is not NULL, a reduction uses this and the next three in place of `data_type` and `op`.
    */
-  weftlink_combine combine;
+  weftlink_user_op user_op;
   /**
    * Its last argument.
    */
@@ -324,7 +327,7 @@ typedef int weftlink_experts_mode;
 /**
  * The form in which dispatched tokens travel.
  */
-typedef int weftlink_quantisation;
+typedef int weftlink_experts_quantisation;
 
 /**
  * A layer of experts. Every rank gives the same, except for its timeout. The fields after
@@ -332,7 +335,7 @@ typedef int weftlink_quantisation;
  */
 typedef struct weftlink_experts_config {
   /**
-   * Set this to `sizeof(weftlink_experts_config)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_experts_config)`.
    */
   size_t size;
   /**
@@ -350,9 +353,9 @@ typedef struct weftlink_experts_config {
   /**
    * WEFTLINK_F32, WEFTLINK_BF16 or WEFTLINK_F16.
    */
-  weftlink_type data_type;
+  weftlink_data_type data_type;
   /**
-   * WEFTLINK_LOW_LATENCY needs `max_tokens`.
+   * WEFTLINK_EXPERTS_LOW_LATENCY needs `max_tokens`.
    */
   weftlink_experts_mode mode;
   /**
@@ -362,7 +365,7 @@ typedef struct weftlink_experts_config {
   /**
    * What is combined is never quantised.
    */
-  weftlink_quantisation quantisation;
+  weftlink_experts_quantisation quantisation;
   /**
    * How many consecutive elements share a scale. Zero means 128.
    */
@@ -375,15 +378,15 @@ typedef struct weftlink_experts_config {
   /**
    * Bounds each wait, in place of the job's timeout.
    */
-  double timeout_seconds;
+  uint64_t timeout_ms;
 } weftlink_experts_config;
 
 /**
  * The sizes of a route.
  */
-typedef struct weftlink_route_info {
+typedef struct weftlink_experts_route_info {
   /**
-   * Set this to `sizeof(weftlink_route_info)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_experts_route_info)`.
    */
   size_t size;
   /**
@@ -402,7 +405,7 @@ typedef struct weftlink_route_info {
    * How many rows each of them received. It lasts as long as the route.
    */
   const size_t *counts;
-} weftlink_route_info;
+} weftlink_experts_route_info;
 
 /**
  * What other agents connect with, as often as they like. They need the same secret too.
@@ -425,11 +428,16 @@ typedef uint64_t weftlink_kv_peer;
 typedef int weftlink_kv_event_kind;
 
 /**
+ * Which way a transfer goes, as the end that started it sees it.
+ */
+typedef int weftlink_kv_direction;
+
+/**
  * Something that an agent's peer has done.
  */
 typedef struct weftlink_kv_event {
   /**
-   * Set this to `sizeof(weftlink_kv_event)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_kv_event)`.
    */
   size_t size;
   /**
@@ -450,6 +458,10 @@ typedef struct weftlink_kv_event {
    */
   uint64_t tag;
   /**
+   * For a transfer: whether the peer pushed or pulled.
+   */
+  weftlink_kv_direction direction;
+  /**
    * For a transfer: the name of the pool here.
    */
   char pool[WEFTLINK_KV_NAME_BYTES];
@@ -467,7 +479,7 @@ typedef int weftlink_kv_order;
  */
 typedef struct weftlink_kv_layout {
   /**
-   * Set this to `sizeof(weftlink_kv_layout)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_kv_layout)`.
    */
   size_t size;
   /**
@@ -521,7 +533,7 @@ typedef struct weftlink_kv_layout {
  */
 typedef struct weftlink_kv_pages {
   /**
-   * Set this to `sizeof(weftlink_kv_pages)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_kv_pages)`.
    */
   size_t size;
   /**
@@ -575,7 +587,7 @@ typedef struct weftlink_kv_pages {
  */
 typedef struct weftlink_lock_config {
   /**
-   * Set this to `sizeof(weftlink_lock_config)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_lock_config)`.
    */
   size_t size;
   /**
@@ -601,7 +613,7 @@ typedef struct weftlink_lock_config {
  */
 typedef struct weftlink_lock_options {
   /**
-   * Set this to `sizeof(weftlink_lock_options)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_lock_options)`.
    */
   size_t size;
   /**
@@ -640,7 +652,7 @@ typedef int weftlink_vendor;
  */
 typedef struct weftlink_status {
   /**
-   * Set this to `sizeof(weftlink_status)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_status)`.
    */
   size_t size;
   /**
@@ -661,15 +673,15 @@ typedef struct weftlink_status {
  * How a tensor lies along one axis of a mesh: the dimension that is split there, from 0, or one of
  * the following.
  */
-typedef int weftlink_placement;
+typedef int weftlink_reshard_placement;
 
 /**
  * A grid of ranks, and how a tensor lies on it. A rank's shard is stored by itself, with the last
  * dimension varying fastest.
  */
-typedef struct weftlink_layout {
+typedef struct weftlink_reshard_layout {
   /**
-   * Set this to `sizeof(weftlink_layout)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_reshard_layout)`.
    */
   size_t size;
   /**
@@ -683,7 +695,7 @@ typedef struct weftlink_layout {
   /**
    * One for each.
    */
-  const weftlink_placement *placements;
+  const weftlink_reshard_placement *placements;
   /**
    * The product of those sizes.
    */
@@ -697,15 +709,15 @@ typedef struct weftlink_layout {
    * and 0, as by `torch.chunk`.
    */
   int chunked;
-} weftlink_layout;
+} weftlink_reshard_layout;
 
 /**
  * A tensor, where it is, and where it is to be. Only the buffers have to outlast the call that it
  * is given to.
  */
-typedef struct weftlink_conversion {
+typedef struct weftlink_reshard_conversion {
   /**
-   * Set this to `sizeof(weftlink_conversion)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_reshard_conversion)`.
    */
   size_t size;
   /**
@@ -719,15 +731,15 @@ typedef struct weftlink_conversion {
   /**
    * The elements' type.
    */
-  weftlink_type data_type;
+  weftlink_data_type data_type;
   /**
    * The source's.
    */
-  const struct weftlink_layout *from;
+  const struct weftlink_reshard_layout *from;
   /**
    * The destination's.
    */
-  const struct weftlink_layout *to;
+  const struct weftlink_reshard_layout *to;
   /**
    * This rank's shard of the source. It is ignored if there is none.
    */
@@ -736,14 +748,14 @@ typedef struct weftlink_conversion {
    * The same, of the destination. It lies apart from the input.
    */
   void *output;
-} weftlink_conversion;
+} weftlink_reshard_conversion;
 
 /**
  * A remote call. Zeros are the defaults. It runs at most once.
  */
 typedef struct weftlink_rpc_invocation {
   /**
-   * Set this to `sizeof(weftlink_rpc_invocation)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_rpc_invocation)`.
    */
   size_t size;
   /**
@@ -785,7 +797,7 @@ typedef struct weftlink_rpc_invocation {
  */
 typedef struct weftlink_rpc_outcome {
   /**
-   * Set this to `sizeof(weftlink_rpc_outcome)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_rpc_outcome)`.
    */
   size_t size;
   /**
@@ -816,7 +828,7 @@ typedef void (*weftlink_rpc_handler)(struct weftlink_rpc_request *request, void 
  */
 typedef struct weftlink_rpc_method {
   /**
-   * Set this to `sizeof(weftlink_rpc_method)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_rpc_method)`.
    */
   size_t size;
   /**
@@ -843,7 +855,7 @@ typedef struct weftlink_rpc_method {
  */
 typedef struct weftlink_rpc_service {
   /**
-   * Set this to `sizeof(weftlink_rpc_service)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_rpc_service)`.
    */
   size_t size;
   /**
@@ -865,15 +877,15 @@ typedef struct weftlink_rpc_service {
   /**
    * How many unanswered calls a client may have: 128.
    */
-  size_t window;
+  size_t max_calls_per_client;
   /**
    * How many a polling thread may have before it says WEFTLINK_ERROR_BUSY: 65,536.
    */
-  size_t capacity;
+  size_t max_calls_per_thread;
   /**
    * The longest argument or reply: 1 MiB.
    */
-  size_t max_message;
+  size_t max_message_bytes;
 } weftlink_rpc_service;
 
 /**
@@ -881,7 +893,7 @@ typedef struct weftlink_rpc_service {
  */
 typedef struct weftlink_rpc_details {
   /**
-   * Set this to `sizeof(weftlink_rpc_details)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_rpc_details)`.
    */
   size_t size;
   /**
@@ -919,7 +931,7 @@ typedef struct weftlink_rpc_details {
  */
 typedef struct weftlink_counters {
   /**
-   * Set this to `sizeof(weftlink_counters)`, so that later releases can add fields.
+   * Set this to `sizeof(weftlink_counters)`.
    */
   size_t size;
   /**
@@ -1093,28 +1105,28 @@ typedef struct weftlink_rail_counters {
 /**
  * A dispatch exchanges counts first, and the buffers grow to what is sent.
  */
-#define WEFTLINK_THROUGHPUT 0
+#define WEFTLINK_EXPERTS_THROUGHPUT 0
 
 /**
  * Tokens are written at once, into room that each rank has set aside for `max_tokens` from every
  * other.
  */
-#define WEFTLINK_LOW_LATENCY 1
+#define WEFTLINK_EXPERTS_LOW_LATENCY 1
 
 /**
  * As they are.
  */
-#define WEFTLINK_UNQUANTISED 0
+#define WEFTLINK_EXPERTS_UNQUANTISED 0
 
 /**
  * As `int8_t`, with a `float` scale for each group.
  */
-#define WEFTLINK_QUANTISED_INT8 1
+#define WEFTLINK_EXPERTS_INT8 1
 
 /**
  * As the OCP's E4M3, with a `float` scale for each group.
  */
-#define WEFTLINK_QUANTISED_FP8 2
+#define WEFTLINK_EXPERTS_FP8 2
 
 /**
  * Nothing, within the time.
@@ -1127,19 +1139,24 @@ typedef struct weftlink_rail_counters {
 #define WEFTLINK_KV_CONNECTED 1
 
 /**
- * Its push has ended, and touches its pages here no more.
+ * Its transfer has ended, and touches its pages here no more.
  */
-#define WEFTLINK_KV_PUSHED 2
-
-/**
- * The same for its pull.
- */
-#define WEFTLINK_KV_PULLED 3
+#define WEFTLINK_KV_NOTIFIED 2
 
 /**
  * Its connection has ended, whoever made it, and so have all its transfers.
  */
-#define WEFTLINK_KV_DISCONNECTED 4
+#define WEFTLINK_KV_DISCONNECTED 3
+
+/**
+ * From that end.
+ */
+#define WEFTLINK_KV_PUSH 0
+
+/**
+ * To that end.
+ */
+#define WEFTLINK_KV_PULL 1
 
 /**
  * `[head][token][bytes]`, which vLLM calls HND.
@@ -1329,22 +1346,22 @@ typedef struct weftlink_rail_counters {
 /**
  * Each rank has the same values.
  */
-#define WEFTLINK_REPLICATED -1
+#define WEFTLINK_RESHARD_BROADCAST -1
 
 /**
  * The tensor is the sum of what the ranks have.
  */
-#define WEFTLINK_PARTIAL_SUM -2
+#define WEFTLINK_RESHARD_PARTIAL_SUM -2
 
 /**
  * It is the least.
  */
-#define WEFTLINK_PARTIAL_MIN -3
+#define WEFTLINK_RESHARD_PARTIAL_MIN -3
 
 /**
  * It is the greatest.
  */
-#define WEFTLINK_PARTIAL_MAX -4
+#define WEFTLINK_RESHARD_PARTIAL_MAX -4
 
 /**
  * Success.
@@ -1431,6 +1448,16 @@ typedef struct weftlink_rail_counters {
  */
 #define WEFTLINK_ERROR_GONE 16
 
+/**
+ * The program has given this up itself.
+ */
+#define WEFTLINK_ERROR_CANCELLED 17
+
+/**
+ * No connection could be made with a server or an agent, so nothing was done.
+ */
+#define WEFTLINK_ERROR_NO_CONNECTION 18
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -1455,7 +1482,7 @@ weftlink_result weftlink_allreduce(const struct weftlink_comm *comm,
                                    const void *input,
                                    void *output,
                                    size_t count,
-                                   weftlink_type data_type,
+                                   weftlink_data_type data_type,
                                    weftlink_op op);
 
 /**
@@ -1466,7 +1493,7 @@ weftlink_result weftlink_reduce_scatter(const struct weftlink_comm *comm,
                                         const void *input,
                                         void *output,
                                         size_t count_per_rank,
-                                        weftlink_type data_type,
+                                        weftlink_data_type data_type,
                                         weftlink_op op);
 
 /**
@@ -1494,7 +1521,7 @@ weftlink_result weftlink_reduce(const struct weftlink_comm *comm,
                                 const void *input,
                                 void *output,
                                 size_t count,
-                                weftlink_type data_type,
+                                weftlink_data_type data_type,
                                 weftlink_op op,
                                 int root);
 
@@ -1523,7 +1550,7 @@ weftlink_result weftlink_scan(const struct weftlink_comm *comm,
                               const void *input,
                               void *output,
                               size_t count,
-                              weftlink_type data_type,
+                              weftlink_data_type data_type,
                               weftlink_op op);
 
 /**
@@ -1533,7 +1560,7 @@ weftlink_result weftlink_exclusive_scan(const struct weftlink_comm *comm,
                                         const void *input,
                                         void *output,
                                         size_t count,
-                                        weftlink_type data_type,
+                                        weftlink_data_type data_type,
                                         weftlink_op op);
 
 /**
@@ -1631,57 +1658,58 @@ weftlink_result weftlink_persistent_free(struct weftlink_persistent *persistent)
  * Makes this rank's dispatcher. It is a collective. If one rank's configuration is refused, or
  * differs from another's, they all fail.
  */
-weftlink_result weftlink_dispatcher_create(const struct weftlink_comm *comm,
-                                           const struct weftlink_experts_config *config,
-                                           struct weftlink_dispatcher **dispatcher);
+weftlink_result weftlink_experts_dispatcher_create(const struct weftlink_comm *comm,
+                                                   const struct weftlink_experts_config *config,
+                                                   struct weftlink_experts_dispatcher **dispatcher);
 
 /**
  * Frees a dispatcher. It is not a collective, but between the halves of a call it fails the other
  * ranks'. NULL is ignored.
  */
-weftlink_result weftlink_dispatcher_free(struct weftlink_dispatcher *dispatcher);
+weftlink_result weftlink_experts_dispatcher_free(struct weftlink_experts_dispatcher *dispatcher);
 
 /**
  * Gives the first of this rank's experts, and how many it has.
  */
-weftlink_result weftlink_dispatcher_experts(const struct weftlink_dispatcher *dispatcher,
-                                            size_t *first,
-                                            size_t *count);
+weftlink_result weftlink_experts_local(const struct weftlink_experts_dispatcher *dispatcher,
+                                       size_t *first,
+                                       size_t *count);
 
 /**
  * Makes progress without waiting, and gives 1 if no receive half would now have to wait. Between
  * hosts, rows move only while their ranks are in this or some other Weftlink call.
  */
-weftlink_result weftlink_dispatcher_is_ready(struct weftlink_dispatcher *dispatcher, int *ready);
+weftlink_result weftlink_experts_is_ready(struct weftlink_experts_dispatcher *dispatcher,
+                                          int *ready);
 
 /**
  * Fails the dispatcher on every rank, for one that cannot make its next call. The others' errors
  * show the `reason`.
  */
-weftlink_result weftlink_dispatcher_abort(struct weftlink_dispatcher *dispatcher,
-                                          const char *reason);
+weftlink_result weftlink_experts_abort(struct weftlink_experts_dispatcher *dispatcher,
+                                       const char *reason);
 
 /**
  * Sends `count` tokens to their experts, and fills the start of `rows`, which has room for `capacity`,
  * with a row for each choice of one of this rank's. Quantised tokens are restored.
  *
- * Each token has `top_k` choices and weights. A choice is an expert, or WEFTLINK_MASKED. `top_k` rows
- * for each token in the job are always enough.
+ * Each token has `top_k` choices and weights. A choice is an expert, or WEFTLINK_EXPERTS_MASKED.
+ * `top_k` rows for each token in the job are always enough.
  */
-weftlink_result weftlink_experts_dispatch(struct weftlink_dispatcher *dispatcher,
+weftlink_result weftlink_experts_dispatch(struct weftlink_experts_dispatcher *dispatcher,
                                           const void *tokens,
                                           const int32_t *choices,
                                           const float *weights,
                                           size_t count,
                                           void *rows,
                                           size_t capacity,
-                                          struct weftlink_route **route);
+                                          struct weftlink_experts_route **route);
 
 /**
  * The send half of a dispatch. In the throughput mode it waits for every rank's counts, and in the
  * low-latency mode for nothing.
  */
-weftlink_result weftlink_experts_dispatch_send(struct weftlink_dispatcher *dispatcher,
+weftlink_result weftlink_experts_dispatch_send(struct weftlink_experts_dispatcher *dispatcher,
                                                const void *tokens,
                                                const int32_t *choices,
                                                const float *weights,
@@ -1690,34 +1718,34 @@ weftlink_result weftlink_experts_dispatch_send(struct weftlink_dispatcher *dispa
 /**
  * Waits to learn how many rows the dispatch that is under way has for this rank.
  */
-weftlink_result weftlink_experts_incoming_rows(struct weftlink_dispatcher *dispatcher,
+weftlink_result weftlink_experts_incoming_rows(struct weftlink_experts_dispatcher *dispatcher,
                                                size_t *rows);
 
 /**
  * The receive half of a dispatch.
  */
-weftlink_result weftlink_experts_dispatch_receive(struct weftlink_dispatcher *dispatcher,
+weftlink_result weftlink_experts_dispatch_receive(struct weftlink_experts_dispatcher *dispatcher,
                                                   void *rows,
                                                   size_t capacity,
-                                                  struct weftlink_route **route);
+                                                  struct weftlink_experts_route **route);
 
 /**
  * The same, for experts that compute in 8 bits. Each row has `hidden` values, and a scale for each
  * `scale_group` of them, or part of one.
  */
-weftlink_result weftlink_experts_dispatch_receive_quantised(struct weftlink_dispatcher *dispatcher,
+weftlink_result weftlink_experts_dispatch_receive_quantised(struct weftlink_experts_dispatcher *dispatcher,
                                                             void *values,
                                                             float *scales,
                                                             size_t capacity,
-                                                            struct weftlink_route **route);
+                                                            struct weftlink_experts_route **route);
 
 /**
  * Takes the experts' `results`, a row for each of the route's, and fills the start of `output`, which
  * has room for `capacity`, with each of this rank's tokens' weighted sum. That of a masked token is
  * zeros. The bits are the same on every run.
  */
-weftlink_result weftlink_experts_combine(struct weftlink_dispatcher *dispatcher,
-                                         const struct weftlink_route *route,
+weftlink_result weftlink_experts_combine(struct weftlink_experts_dispatcher *dispatcher,
+                                         const struct weftlink_experts_route *route,
                                          const void *results,
                                          void *output,
                                          size_t capacity);
@@ -1725,45 +1753,45 @@ weftlink_result weftlink_experts_combine(struct weftlink_dispatcher *dispatcher,
 /**
  * The send half of a combine. It waits for nothing.
  */
-weftlink_result weftlink_experts_combine_send(struct weftlink_dispatcher *dispatcher,
-                                              const struct weftlink_route *route,
+weftlink_result weftlink_experts_combine_send(struct weftlink_experts_dispatcher *dispatcher,
+                                              const struct weftlink_experts_route *route,
                                               const void *results);
 
 /**
  * The receive half of a combine.
  */
-weftlink_result weftlink_experts_combine_receive(struct weftlink_dispatcher *dispatcher,
+weftlink_result weftlink_experts_combine_receive(struct weftlink_experts_dispatcher *dispatcher,
                                                  void *output,
                                                  size_t capacity);
 
 /**
  * Gives a route's sizes.
  */
-weftlink_result weftlink_route_describe(const struct weftlink_route *route,
-                                        struct weftlink_route_info *info);
+weftlink_result weftlink_experts_route_describe(const struct weftlink_experts_route *route,
+                                                struct weftlink_experts_route_info *info);
 
 /**
  * Gives the rank that dispatched a row, its place in that rank's batch, and what a combine
  * multiplies its result by.
  */
-weftlink_result weftlink_route_origin(const struct weftlink_route *route,
-                                      size_t row,
-                                      int *rank,
-                                      size_t *token,
-                                      float *weight);
+weftlink_result weftlink_experts_route_origin(const struct weftlink_experts_route *route,
+                                              size_t row,
+                                              int *rank,
+                                              size_t *token,
+                                              float *weight);
 
 /**
  * Frees a route, which a combine that is under way no longer needs. NULL is ignored.
  */
-weftlink_result weftlink_route_free(struct weftlink_route *route);
+weftlink_result weftlink_experts_route_free(struct weftlink_experts_route *route);
 
 /**
- * Makes another handle to the same communicator, whose blocking calls and waits end after `seconds`.
- * Free it with weftlink_finish(). Communicators and windows that are made through it have the job's
- * timeout.
+ * Makes another handle to the same communicator, whose blocking calls and waits end after
+ * `timeout_ms`. Free it with weftlink_finish(). Communicators and windows that are made through it
+ * have the job's timeout.
  */
 weftlink_result weftlink_with_timeout(const struct weftlink_comm *comm,
-                                      double seconds,
+                                      uint64_t timeout_ms,
                                       struct weftlink_comm **made);
 
 /**
@@ -1820,9 +1848,10 @@ weftlink_result weftlink_init_with(const struct weftlink_options *options,
 /**
  * Makes the id of a new job, in the process that will be its rank 0. That process listens from now
  * until it starts with the id, which starts one job. Of the options, which may be NULL, only
- * `settings` and `one_host` count.
+ * `settings` and `this_host_only` count.
  */
-weftlink_result weftlink_make_id(const struct weftlink_options *options, struct weftlink_id *id);
+weftlink_result weftlink_make_id(const struct weftlink_options *options,
+                                 struct weftlink_job_id *id);
 
 /**
  * Frees a communicator, which no other thread may be using. Freeing the last of a job's
@@ -1854,7 +1883,7 @@ weftlink_result weftlink_backend(const struct weftlink_comm *comm,
 
 /**
  * Starts an agent. Its peers need its secret: WEFTLINK_SECRET, or else the user's key file. Of the
- * options, which may be NULL, only `settings` and `one_host` count.
+ * options, which may be NULL, only `settings` and `this_host_only` count.
  */
 weftlink_result weftlink_kv_agent_create(const struct weftlink_options *options,
                                          struct weftlink_kv_agent **agent);
@@ -1894,10 +1923,10 @@ weftlink_result weftlink_kv_backend(const struct weftlink_kv_agent *agent,
                                     size_t size);
 
 /**
- * Takes the oldest unread event, and waits up to `milliseconds` for one.
+ * Takes the oldest unread event, and waits up to `timeout_ms` for one.
  */
 weftlink_result weftlink_kv_next_event(const struct weftlink_kv_agent *agent,
-                                       uint64_t milliseconds,
+                                       uint64_t timeout_ms,
                                        struct weftlink_kv_event *event);
 
 /**
@@ -2030,7 +2059,7 @@ uint64_t weftlink_lock_token(const struct weftlink_lock_lease *lease);
 /**
  * For how many milliseconds nobody else can be granted the lock. It is 0 once the lease is lost.
  */
-uint64_t weftlink_lock_time_left(const struct weftlink_lock_lease *lease);
+uint64_t weftlink_lock_time_left_ms(const struct weftlink_lock_lease *lease);
 
 /**
  * Makes a lease last for its whole length again. One that is lost is WEFTLINK_ERROR_GONE.
@@ -2203,26 +2232,26 @@ weftlink_result weftlink_cancel(const struct weftlink_comm *comm, weftlink_reque
  * mesh call it too. If only some ranks' arguments are bad, the others get WEFTLINK_ERROR_MISMATCH.
  */
 weftlink_result weftlink_reshard(const struct weftlink_comm *comm,
-                                 const struct weftlink_conversion *conversion);
+                                 const struct weftlink_reshard_conversion *conversion);
 
 /**
  * Starts the same.
  */
 weftlink_result weftlink_start_reshard(const struct weftlink_comm *comm,
-                                       const struct weftlink_conversion *conversion,
+                                       const struct weftlink_reshard_conversion *conversion,
                                        weftlink_request *request);
 
 /**
  * Gives the elements in a rank's shard of a tensor. Unless they are NULL, `starts` and `lengths` get
  * its part of each dimension. All are 0 for a rank that is not in the mesh.
  */
-weftlink_result weftlink_shard(const struct weftlink_layout *layout,
-                               size_t dimensions,
-                               const size_t *shape,
-                               int rank,
-                               size_t *elements,
-                               size_t *starts,
-                               size_t *lengths);
+weftlink_result weftlink_reshard_shard(const struct weftlink_reshard_layout *layout,
+                                       size_t dimensions,
+                                       const size_t *shape,
+                                       int rank,
+                                       size_t *elements,
+                                       size_t *starts,
+                                       size_t *lengths);
 
 /**
  * The message of this thread's last failed call, or "". It lasts until the next one fails.
@@ -2275,7 +2304,7 @@ weftlink_result weftlink_rpc_wait(struct weftlink_rpc_pending *pending,
                                   struct weftlink_rpc_outcome *outcome);
 
 /**
- * The same without waiting: unless the call had ended, it fails as WEFTLINK_ERROR_ABANDONED.
+ * The same without waiting: unless the call had ended, it fails as WEFTLINK_ERROR_CANCELLED.
  */
 weftlink_result weftlink_rpc_cancel(struct weftlink_rpc_pending *pending,
                                     struct weftlink_rpc_outcome *outcome);
@@ -2301,7 +2330,7 @@ weftlink_result weftlink_rpc_server_address(const struct weftlink_rpc_server *se
  * server. After WEFTLINK_ERROR_TIMEOUT some have been cancelled, and their handlers may still be
  * running. NULL is ignored.
  */
-weftlink_result weftlink_rpc_server_free(struct weftlink_rpc_server *server, uint64_t grace_ms);
+weftlink_result weftlink_rpc_server_shutdown(struct weftlink_rpc_server *server, uint64_t grace_ms);
 
 /**
  * Describes a call, as it is now.

@@ -7,10 +7,10 @@ use weftlink_collectives::{Call, Kind, Untyped};
 
 use crate::arguments::{self, communicator};
 use crate::result::{Failed, boundary};
-use crate::{reductions, weftlink_comm, weftlink_op, weftlink_result, weftlink_type};
+use crate::{reductions, weftlink_comm, weftlink_data_type, weftlink_op, weftlink_result};
 
 #[inline(always)]
-fn reducing(call: Call, data_type: weftlink_type, op: weftlink_op) -> Result<Call, Failed> {
+fn reducing(call: Call, data_type: weftlink_data_type, op: weftlink_op) -> Result<Call, Failed> {
     Ok(call.reducing(reductions::data_type(data_type)?, reductions::op(op)?))
 }
 
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn weftlink_allreduce(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    data_type: weftlink_type,
+    data_type: weftlink_data_type,
     op: weftlink_op,
 ) -> weftlink_result {
     let call = || reducing(Call::new(Kind::Allreduce, count), data_type, op);
@@ -97,7 +97,7 @@ pub unsafe extern "C" fn weftlink_reduce_scatter(
     input: *const c_void,
     output: *mut c_void,
     count_per_rank: usize,
-    data_type: weftlink_type,
+    data_type: weftlink_data_type,
     op: weftlink_op,
 ) -> weftlink_result {
     let call = || reducing(Call::new(Kind::ReduceScatter, count_per_rank), data_type, op);
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn weftlink_reduce(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    data_type: weftlink_type,
+    data_type: weftlink_data_type,
     op: weftlink_op,
     root: c_int,
 ) -> weftlink_result {
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn weftlink_scan(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    data_type: weftlink_type,
+    data_type: weftlink_data_type,
     op: weftlink_op,
 ) -> weftlink_result {
     let call = || reducing(Call::new(Kind::Scan, count), data_type, op);
@@ -201,7 +201,7 @@ pub unsafe extern "C" fn weftlink_exclusive_scan(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
-    data_type: weftlink_type,
+    data_type: weftlink_data_type,
     op: weftlink_op,
 ) -> weftlink_result {
     let call = || reducing(Call::new(Kind::ExclusiveScan, count), data_type, op);

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::ptr::null_mut;
 
-use weftlink::{Builder, Communicator, Error, Tuning};
+use weftlink::{Builder, Communicator, Tuning};
 
 use crate::arguments::{self, communicator, give};
 use crate::job::builder_with;
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn weftlink_tuned(
             let rules =
                 if algorithms.is_null() { "" } else { arguments::text("algorithms", algorithms)? };
             let tuning = Tuning::default().reproducible(reproducible != 0).algorithms(rules);
-            Ok(Some(comm.tuned(&tuning.map_err(Error::from)?)?))
+            Ok(Some(comm.tuned(&tuning?)?))
         })
     }
 }

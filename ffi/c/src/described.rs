@@ -10,51 +10,51 @@ use crate::arguments::{self, bad, communicator, free, give, required};
 use crate::requests::start;
 use crate::result::{Failed, boundary};
 use crate::{
-    reductions, weftlink_comm, weftlink_op, weftlink_request, weftlink_result, weftlink_type,
+    reductions, weftlink_comm, weftlink_data_type, weftlink_op, weftlink_request, weftlink_result,
 };
 
 const MAX_ELEMENT_BYTES: usize = 1 << 16;
 
 /// Which collective a call is.
-pub type weftlink_kind = c_int;
+pub type weftlink_collective_kind = c_int;
 
 /// As weftlink_barrier.
-pub const WEFTLINK_BARRIER: weftlink_kind = 0;
+pub const WEFTLINK_BARRIER: weftlink_collective_kind = 0;
 /// As weftlink_broadcast, on `output`.
-pub const WEFTLINK_BROADCAST: weftlink_kind = 1;
+pub const WEFTLINK_BROADCAST: weftlink_collective_kind = 1;
 /// As weftlink_allreduce.
-pub const WEFTLINK_ALLREDUCE: weftlink_kind = 2;
+pub const WEFTLINK_ALLREDUCE: weftlink_collective_kind = 2;
 /// As weftlink_reduce_scatter.
-pub const WEFTLINK_REDUCE_SCATTER: weftlink_kind = 3;
+pub const WEFTLINK_REDUCE_SCATTER: weftlink_collective_kind = 3;
 /// As weftlink_allgather.
-pub const WEFTLINK_ALLGATHER: weftlink_kind = 4;
+pub const WEFTLINK_ALLGATHER: weftlink_collective_kind = 4;
 /// As weftlink_alltoall.
-pub const WEFTLINK_ALLTOALL: weftlink_kind = 5;
+pub const WEFTLINK_ALLTOALL: weftlink_collective_kind = 5;
 /// As weftlink_reduce.
-pub const WEFTLINK_REDUCE: weftlink_kind = 6;
+pub const WEFTLINK_REDUCE: weftlink_collective_kind = 6;
 /// As weftlink_gather.
-pub const WEFTLINK_GATHER: weftlink_kind = 7;
+pub const WEFTLINK_GATHER: weftlink_collective_kind = 7;
 /// As weftlink_scatter.
-pub const WEFTLINK_SCATTER: weftlink_kind = 8;
+pub const WEFTLINK_SCATTER: weftlink_collective_kind = 8;
 /// As weftlink_scan.
-pub const WEFTLINK_SCAN: weftlink_kind = 9;
+pub const WEFTLINK_SCAN: weftlink_collective_kind = 9;
 /// As weftlink_exclusive_scan.
-pub const WEFTLINK_EXCLUSIVE_SCAN: weftlink_kind = 10;
+pub const WEFTLINK_EXCLUSIVE_SCAN: weftlink_collective_kind = 10;
 /// A gather of `count` elements from each rank, into the root's `output_counts`.
-pub const WEFTLINK_GATHER_VARYING: weftlink_kind = 11;
+pub const WEFTLINK_GATHER_VARYING: weftlink_collective_kind = 11;
 /// A scatter of the root's `input_counts`, into `count` elements on each rank.
-pub const WEFTLINK_SCATTER_VARYING: weftlink_kind = 12;
+pub const WEFTLINK_SCATTER_VARYING: weftlink_collective_kind = 12;
 /// An allgather of `count` elements, into `output_counts`, which all ranks give alike.
-pub const WEFTLINK_ALLGATHER_VARYING: weftlink_kind = 13;
+pub const WEFTLINK_ALLGATHER_VARYING: weftlink_collective_kind = 13;
 /// A reduce-scatter of `input_counts`, which all ranks give alike, into `count` elements.
-pub const WEFTLINK_REDUCE_SCATTER_VARYING: weftlink_kind = 14;
+pub const WEFTLINK_REDUCE_SCATTER_VARYING: weftlink_collective_kind = 14;
 /// An all-to-all of `input_counts` into `output_counts`. In place, the two must be the same.
-pub const WEFTLINK_ALLTOALL_VARYING: weftlink_kind = 15;
+pub const WEFTLINK_ALLTOALL_VARYING: weftlink_collective_kind = 15;
 
 /// The user's own operation. It sets each of `count` elements of `right` to `left[i] op right[i]`,
 /// and must be associative. Both lie in host memory. It runs on a thread that is in a Weftlink
 /// call, outside Weftlink's locks, and must not throw.
-pub type weftlink_combine = Option<
+pub type weftlink_user_op = Option<
     unsafe extern "C" fn(
         left: *const c_void,
         right: *mut c_void,
@@ -67,10 +67,10 @@ pub type weftlink_combine = Option<
 /// context have to outlast the call that it is given to.
 #[repr(C)]
 pub struct weftlink_collective {
-    /// Set this to `sizeof(weftlink_collective)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_collective)`.
     pub size: usize,
     /// What to do.
-    pub kind: weftlink_kind,
+    pub kind: weftlink_collective_kind,
     /// For a kind that has one.
     pub root: c_int,
     /// The call is in place if the shorter of these is this rank's block of the longer.
@@ -80,7 +80,7 @@ pub struct weftlink_collective {
     /// The elements of the vector, or of one block.
     pub count: usize,
     /// The elements' type. Zero is a byte.
-    pub data_type: weftlink_type,
+    pub data_type: weftlink_data_type,
     /// For a reduction.
     pub op: weftlink_op,
     /// For a varying kind: the elements of each rank's block of the input.
@@ -92,7 +92,7 @@ pub struct weftlink_collective {
     /// The same, for the output.
     pub output_displacements: *const usize,
     /// If it is not NULL, a reduction uses this and the next three in place of `data_type` and `op`.
-    pub combine: weftlink_combine,
+    pub user_op: weftlink_user_op,
     /// Its last argument.
     pub context: *mut c_void,
     /// The size of its elements, from 1 to 65,536.
@@ -109,7 +109,7 @@ pub struct weftlink_persistent(Planned);
 impl weftlink_collective {
     /// How it combines elements, and their size.
     fn reduction(&self, kind: Kind) -> Result<(Reduction, Option<UserKernel>, usize), Failed> {
-        let Some(combine) = self.combine.filter(|_| kind.reduces()) else {
+        let Some(combine) = self.user_op.filter(|_| kind.reduces()) else {
             let data_type = reductions::data_type(self.data_type)?;
             let reduction = match (kind.reduces(), self.accumulate_in_f32) {
                 (false, _) => Reduction::None,
@@ -160,7 +160,8 @@ unsafe fn plan(
     let (comm, given) =
         unsafe { (communicator(comm)?, arguments::sized("collective", collective)?.as_ref()) };
     let kind = Kind::ALL.get(given.kind as usize).copied();
-    let kind = kind.ok_or_else(|| bad(format_args!("{} is no weftlink_kind", given.kind)))?;
+    let kind =
+        kind.ok_or_else(|| bad(format_args!("{} is no weftlink_collective_kind", given.kind)))?;
     let root = if kind.has_root() { arguments::rank(given.root)? } else { 0 };
     let (reduction, user, unit) = given.reduction(kind)?;
     let count = match kind {

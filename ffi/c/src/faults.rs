@@ -3,28 +3,23 @@
 use std::ffi::{c_char, c_int};
 use std::time::Duration;
 
-use crate::arguments::{self, bad, communicator, give, required};
+use crate::arguments::{self, communicator, give, required};
 use crate::communicators::derive;
 use crate::result::boundary;
 use crate::{weftlink_comm, weftlink_result};
 
-/// Makes another handle to the same communicator, whose blocking calls and waits end after `seconds`.
-/// Free it with weftlink_finish(). Communicators and windows that are made through it have the job's
-/// timeout.
+/// Makes another handle to the same communicator, whose blocking calls and waits end after
+/// `timeout_ms`. Free it with weftlink_finish(). Communicators and windows that are made through it
+/// have the job's timeout.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_with_timeout(
     comm: *const weftlink_comm,
-    seconds: f64,
+    timeout_ms: u64,
     made: *mut *mut weftlink_comm,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call.
     unsafe {
-        derive(comm, made, |comm| {
-            let timeout = Duration::try_from_secs_f64(seconds);
-            let timeout =
-                timeout.map_err(|_| bad("seconds is negative, too large or not a number"))?;
-            Ok(Some(comm.with_timeout(timeout)))
-        })
+        derive(comm, made, |comm| Ok(Some(comm.with_timeout(Duration::from_millis(timeout_ms)))))
     }
 }
 

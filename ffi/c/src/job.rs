@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 
-use weftlink::{Builder, Communicator, Error, JobId, Reach};
+use weftlink::{Builder, Communicator, JobId, Reach};
 
 use crate::arguments::{self, bad, communicator, give};
 use crate::result::{Failed, boundary};
@@ -18,15 +18,15 @@ impl weftlink_comm {
     }
 }
 
-/// The length of a weftlink_id.
-pub const WEFTLINK_ID_BYTES: usize = 128;
+/// The length of a weftlink_job_id.
+pub const WEFTLINK_JOB_ID_BYTES: usize = 128;
 
 /// What the ranks of one job need to meet. Any host can read a copy of its bytes. Whoever has them
 /// can join that job, so pass them as you would a password.
 #[repr(C)]
-pub struct weftlink_id {
+pub struct weftlink_job_id {
     /// Opaque, and with a version.
-    pub bytes: [u8; WEFTLINK_ID_BYTES],
+    pub bytes: [u8; WEFTLINK_JOB_ID_BYTES],
 }
 
 /// Puts the `bytes` at every rank's `mine` into `all`, in order of rank, and returns 0. Any other
@@ -43,7 +43,7 @@ pub type weftlink_allgather_callback = Option<
 /// How to start. Zeros are the defaults.
 #[repr(C)]
 pub struct weftlink_options {
-    /// Set this to `sizeof(weftlink_options)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_options)`.
     pub size: usize,
     /// NULL, or texts such as "WEFTLINK_BACKEND=tcp" and then a NULL. For this job, they take the
     /// place of those variables.
@@ -52,7 +52,7 @@ pub struct weftlink_options {
     /// as with MPI_THREAD_SERIALIZED. Its calls then take no lock.
     pub single_threaded: c_int,
     /// NULL, or an id from weftlink_make_id(). The job is then the id's, and not the launcher's.
-    pub id: *const weftlink_id,
+    pub id: *const weftlink_job_id,
     /// NULL, or the program's own allgather, in place of an id. weftlink_init_with() calls it twice
     /// on every rank, on the caller's thread. No timeout applies to it.
     pub allgather: weftlink_allgather_callback,
@@ -67,7 +67,7 @@ pub struct weftlink_options {
     pub public_channel: c_int,
     /// For weftlink_make_id(). If it is not 0, every rank will be on this host, and rank 0 listens on
     /// nothing that another host can reach.
-    pub one_host: c_int,
+    pub this_host_only: c_int,
 }
 
 /// The library's release, such as "1.2.3".
@@ -95,7 +95,7 @@ pub(crate) unsafe fn builder_with(mut settings: *const *const c_char) -> Result<
             // Its text is not shown, for it may be the secret.
             let (name, value) = (arguments::text("a setting", setting)?.split_once('='))
                 .ok_or_else(|| bad("a setting is not of the form NAME=VALUE"))?;
-            builder = builder.setting(&name.trim().to_uppercase(), value);
+            builder = builder.setting(name, value);
             settings = settings.add(1);
         }
     }
@@ -118,11 +118,7 @@ unsafe fn start(options: &weftlink_options) -> Result<Communicator, Failed> {
             return Err(bad("options.rank and options.ranks need an id or an allgather"));
         }
         (None, None) => builder.init()?,
-        (Some(id), None) => builder.init_from_id(
-            &JobId::from_bytes(&id.bytes).map_err(Error::from)?,
-            rank,
-            ranks,
-        )?,
+        (Some(id), None) => builder.init_from_id(&JobId::from_bytes(&id.bytes)?, rank, ranks)?,
         (None, Some(allgather)) => builder.init_from_allgather(rank, ranks, |mine, all| {
             let (from, to) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
             // SAFETY: the caller's promise, and `all` has that many bytes for each rank.
@@ -155,22 +151,22 @@ pub unsafe extern "C" fn weftlink_init_with(
 
 /// Makes the id of a new job, in the process that will be its rank 0. That process listens from now
 /// until it starts with the id, which starts one job. Of the options, which may be NULL, only
-/// `settings` and `one_host` count.
+/// `settings` and `this_host_only` count.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_make_id(
     options: *const weftlink_options,
-    id: *mut weftlink_id,
+    id: *mut weftlink_job_id,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call.
     boundary(|| unsafe {
-        give(("id", id), weftlink_id { bytes: [0; WEFTLINK_ID_BYTES] }, || {
+        give(("id", id), weftlink_job_id { bytes: [0; WEFTLINK_JOB_ID_BYTES] }, || {
             let (mut builder, mut reach) = (Builder::new(), Reach::AnyHost);
             if !options.is_null() {
                 let options = arguments::sized("options", options)?.as_ref();
                 builder = builder_with(options.settings)?;
-                reach = if options.one_host != 0 { Reach::ThisHost } else { reach };
+                reach = if options.this_host_only != 0 { Reach::ThisHost } else { reach };
             }
-            Ok(weftlink_id { bytes: builder.make_id(reach)?.to_bytes() })
+            Ok(weftlink_job_id { bytes: builder.make_id(reach)?.to_bytes() })
         })
     })
 }

@@ -48,17 +48,23 @@ pub type weftlink_kv_event_kind = c_int;
 pub const WEFTLINK_KV_NO_EVENT: weftlink_kv_event_kind = 0;
 /// It has connected with the agent's ticket.
 pub const WEFTLINK_KV_CONNECTED: weftlink_kv_event_kind = 1;
-/// Its push has ended, and touches its pages here no more.
-pub const WEFTLINK_KV_PUSHED: weftlink_kv_event_kind = 2;
-/// The same for its pull.
-pub const WEFTLINK_KV_PULLED: weftlink_kv_event_kind = 3;
+/// Its transfer has ended, and touches its pages here no more.
+pub const WEFTLINK_KV_NOTIFIED: weftlink_kv_event_kind = 2;
 /// Its connection has ended, whoever made it, and so have all its transfers.
-pub const WEFTLINK_KV_DISCONNECTED: weftlink_kv_event_kind = 4;
+pub const WEFTLINK_KV_DISCONNECTED: weftlink_kv_event_kind = 3;
+
+/// Which way a transfer goes, as the end that started it sees it.
+pub type weftlink_kv_direction = c_int;
+
+/// From that end.
+pub const WEFTLINK_KV_PUSH: weftlink_kv_direction = 0;
+/// To that end.
+pub const WEFTLINK_KV_PULL: weftlink_kv_direction = 1;
 
 /// Something that an agent's peer has done.
 #[repr(C)]
 pub struct weftlink_kv_event {
-    /// Set this to `sizeof(weftlink_kv_event)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_kv_event)`.
     pub size: usize,
     /// What it has done.
     pub kind: weftlink_kv_event_kind,
@@ -69,6 +75,8 @@ pub struct weftlink_kv_event {
     pub peer: weftlink_kv_peer,
     /// For a transfer: the tag that the peer gave it.
     pub tag: u64,
+    /// For a transfer: whether the peer pushed or pulled.
+    pub direction: weftlink_kv_direction,
     /// For a transfer: the name of the pool here.
     pub pool: [c_char; WEFTLINK_KV_NAME_BYTES],
 }
@@ -103,7 +111,8 @@ impl weftlink_kv_agent {
             }
             Event::Notified(it) => {
                 let is_push = it.direction == Direction::Push;
-                into.kind = if is_push { WEFTLINK_KV_PUSHED } else { WEFTLINK_KV_PULLED };
+                into.kind = WEFTLINK_KV_NOTIFIED;
+                into.direction = if is_push { WEFTLINK_KV_PUSH } else { WEFTLINK_KV_PULL };
                 (into.peer, into.tag) = (self.keep(&it.peer), it.tag);
                 let name = it.pool.bytes().take(WEFTLINK_KV_NAME_BYTES - 1);
                 into.pool.iter_mut().zip(name).for_each(|(place, byte)| *place = byte as c_char);
@@ -121,7 +130,7 @@ impl weftlink_kv_agent {
 }
 
 /// Starts an agent. Its peers need its secret: WEFTLINK_SECRET, or else the user's key file. Of the
-/// options, which may be NULL, only `settings` and `one_host` count.
+/// options, which may be NULL, only `settings` and `this_host_only` count.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_kv_agent_create(
     options: *const weftlink_options,
@@ -134,7 +143,7 @@ pub unsafe extern "C" fn weftlink_kv_agent_create(
             if !options.is_null() {
                 let options = sized("options", options)?.as_ref();
                 settings = options.settings;
-                reach = if options.one_host != 0 { Reach::ThisHost } else { reach };
+                reach = if options.this_host_only != 0 { Reach::ThisHost } else { reach };
             }
             let agent = builder_with(settings)?.kv_agent(reach)?;
             Ok(Box::into_raw(Box::new(weftlink_kv_agent { agent, peers: Mutex::default() })))
@@ -182,7 +191,7 @@ pub unsafe extern "C" fn weftlink_kv_connect(
         give(("peer", peer), 0, || {
             let (agent, ticket) =
                 (weftlink_kv_agent::at(agent)?, required("ticket", ticket.cast_mut())?);
-            let ticket = Ticket::from_bytes(&ticket.as_ref().bytes).map_err(bad)?;
+            let ticket = Ticket::from_bytes(&ticket.as_ref().bytes)?;
             Ok(agent.keep(&agent.agent.connect(&ticket)?))
         })
     })
@@ -216,11 +225,11 @@ pub unsafe extern "C" fn weftlink_kv_backend(
     })
 }
 
-/// Takes the oldest unread event, and waits up to `milliseconds` for one.
+/// Takes the oldest unread event, and waits up to `timeout_ms` for one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_kv_next_event(
     agent: *const weftlink_kv_agent,
-    milliseconds: u64,
+    timeout_ms: u64,
     event: *mut weftlink_kv_event,
 ) -> weftlink_result {
     boundary(|| {
@@ -234,9 +243,10 @@ pub unsafe extern "C" fn weftlink_kv_next_event(
             result,
             peer: 0,
             tag: 0,
+            direction: WEFTLINK_KV_PUSH,
             pool: [0; WEFTLINK_KV_NAME_BYTES],
         };
-        if let Some(found) = agent.agent.next_event(Duration::from_millis(milliseconds))? {
+        if let Some(found) = agent.agent.next_event(Duration::from_millis(timeout_ms))? {
             agent.describe(found, event);
         }
         Ok(())

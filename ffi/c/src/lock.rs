@@ -26,7 +26,7 @@ pub struct weftlink_lock_object(Object);
 /// A lock server's state file, its limit, and its share of the names. Zeros are the defaults.
 #[repr(C)]
 pub struct weftlink_lock_config {
-    /// Set this to `sizeof(weftlink_lock_config)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_lock_config)`.
     pub size: usize,
     /// It is made if need be, and has to outlive the server. This has no default.
     pub state_file: *const c_char,
@@ -41,7 +41,7 @@ pub struct weftlink_lock_config {
 /// How a lock is to be taken. Zeros are the defaults: exclusive, and waited for.
 #[repr(C)]
 pub struct weftlink_lock_options {
-    /// Set this to `sizeof(weftlink_lock_options)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_lock_options)`.
     pub size: usize,
     /// If it is not 0, any number of readers can hold it.
     pub shared: c_int,
@@ -212,7 +212,7 @@ pub unsafe extern "C" fn weftlink_lock_token(lease: *const weftlink_lock_lease) 
 
 /// For how many milliseconds nobody else can be granted the lock. It is 0 once the lease is lost.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn weftlink_lock_time_left(lease: *const weftlink_lock_lease) -> u64 {
+pub unsafe extern "C" fn weftlink_lock_time_left_ms(lease: *const weftlink_lock_lease) -> u64 {
     // SAFETY: the caller's pointer is valid during the call.
     unsafe { lease.as_ref() }.map_or(0, |lease| lease.0.time_left().as_millis() as u64)
 }

@@ -2,50 +2,51 @@
 
 use std::ffi::c_int;
 
-use weftlink::{DataType, Op};
+use weftlink::Op;
+use weftlink_collectives::DataType;
 
 use crate::arguments::bad;
 use crate::result::Failed;
 
 /// The type of a collective's elements.
-pub type weftlink_type = c_int;
+pub type weftlink_data_type = c_int;
 
 /// `int8_t`
-pub const WEFTLINK_I8: weftlink_type = 0;
+pub const WEFTLINK_I8: weftlink_data_type = 0;
 /// `uint8_t`
-pub const WEFTLINK_U8: weftlink_type = 1;
+pub const WEFTLINK_U8: weftlink_data_type = 1;
 /// `int16_t`
-pub const WEFTLINK_I16: weftlink_type = 2;
+pub const WEFTLINK_I16: weftlink_data_type = 2;
 /// `uint16_t`
-pub const WEFTLINK_U16: weftlink_type = 3;
+pub const WEFTLINK_U16: weftlink_data_type = 3;
 /// `int32_t`
-pub const WEFTLINK_I32: weftlink_type = 4;
+pub const WEFTLINK_I32: weftlink_data_type = 4;
 /// `uint32_t`
-pub const WEFTLINK_U32: weftlink_type = 5;
+pub const WEFTLINK_U32: weftlink_data_type = 5;
 /// `int64_t`
-pub const WEFTLINK_I64: weftlink_type = 6;
+pub const WEFTLINK_I64: weftlink_data_type = 6;
 /// `uint64_t`
-pub const WEFTLINK_U64: weftlink_type = 7;
+pub const WEFTLINK_U64: weftlink_data_type = 7;
 /// IEEE half precision
-pub const WEFTLINK_F16: weftlink_type = 8;
+pub const WEFTLINK_F16: weftlink_data_type = 8;
 /// bfloat16
-pub const WEFTLINK_BF16: weftlink_type = 9;
+pub const WEFTLINK_BF16: weftlink_data_type = 9;
 /// `float`
-pub const WEFTLINK_F32: weftlink_type = 10;
+pub const WEFTLINK_F32: weftlink_data_type = 10;
 /// `double`
-pub const WEFTLINK_F64: weftlink_type = 11;
+pub const WEFTLINK_F64: weftlink_data_type = 11;
 /// `struct { int32_t value; uint32_t location; }`
-pub const WEFTLINK_LOCATED_I32: weftlink_type = 12;
+pub const WEFTLINK_LOCATED_I32: weftlink_data_type = 12;
 /// `struct { uint32_t value; uint32_t location; }`
-pub const WEFTLINK_LOCATED_U32: weftlink_type = 13;
+pub const WEFTLINK_LOCATED_U32: weftlink_data_type = 13;
 /// `struct { float value; uint32_t location; }`
-pub const WEFTLINK_LOCATED_F32: weftlink_type = 14;
+pub const WEFTLINK_LOCATED_F32: weftlink_data_type = 14;
 /// `struct { int64_t value; uint64_t location; }`
-pub const WEFTLINK_LOCATED_I64: weftlink_type = 15;
+pub const WEFTLINK_LOCATED_I64: weftlink_data_type = 15;
 /// `struct { uint64_t value; uint64_t location; }`
-pub const WEFTLINK_LOCATED_U64: weftlink_type = 16;
+pub const WEFTLINK_LOCATED_U64: weftlink_data_type = 16;
 /// `struct { double value; uint64_t location; }`
-pub const WEFTLINK_LOCATED_F64: weftlink_type = 17;
+pub const WEFTLINK_LOCATED_F64: weftlink_data_type = 17;
 
 /// How a reduction combines elements.
 pub type weftlink_op = c_int;
@@ -78,9 +79,9 @@ pub const WEFTLINK_MIN_LOCATION: weftlink_op = 11;
 pub const WEFTLINK_MAX_LOCATION: weftlink_op = 12;
 
 #[inline(always)]
-pub(crate) fn data_type(number: weftlink_type) -> Result<DataType, Failed> {
+pub(crate) fn data_type(number: weftlink_data_type) -> Result<DataType, Failed> {
     let known = DataType::ALL.get(number as usize).copied();
-    known.ok_or_else(|| bad(format_args!("{number} is no weftlink_type")))
+    known.ok_or_else(|| bad(format_args!("{number} is no weftlink_data_type")))
 }
 
 #[inline(always)]

@@ -19,7 +19,7 @@ pub const WEFTLINK_REQUEST_DONE: weftlink_request = 0;
 /// A message that was received, or that waits to be.
 #[repr(C)]
 pub struct weftlink_status {
-    /// Set this to `sizeof(weftlink_status)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_status)`.
     pub size: usize,
     /// The message's length.
     pub bytes: usize,

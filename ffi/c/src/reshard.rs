@@ -2,40 +2,41 @@
 
 use std::ffi::{c_int, c_void};
 
-use weftlink::reshard::{Conversion, Layout, Mesh, Placement};
+use weftlink::reshard::{Layout, Mesh, Placement};
 use weftlink::{Error, Op};
+use weftlink_collectives::reshard::Conversion;
 use weftlink_engine::Ticket;
 
 use crate::arguments::{self, bad, communicator, give};
 use crate::requests::{start, wait};
 use crate::result::{Failed, boundary};
-use crate::{reductions, weftlink_comm, weftlink_request, weftlink_result, weftlink_type};
+use crate::{reductions, weftlink_comm, weftlink_data_type, weftlink_request, weftlink_result};
 
 /// How a tensor lies along one axis of a mesh: the dimension that is split there, from 0, or one of
 /// the following.
-pub type weftlink_placement = c_int;
+pub type weftlink_reshard_placement = c_int;
 
 /// Each rank has the same values.
-pub const WEFTLINK_REPLICATED: weftlink_placement = -1;
+pub const WEFTLINK_RESHARD_BROADCAST: weftlink_reshard_placement = -1;
 /// The tensor is the sum of what the ranks have.
-pub const WEFTLINK_PARTIAL_SUM: weftlink_placement = -2;
+pub const WEFTLINK_RESHARD_PARTIAL_SUM: weftlink_reshard_placement = -2;
 /// It is the least.
-pub const WEFTLINK_PARTIAL_MIN: weftlink_placement = -3;
+pub const WEFTLINK_RESHARD_PARTIAL_MIN: weftlink_reshard_placement = -3;
 /// It is the greatest.
-pub const WEFTLINK_PARTIAL_MAX: weftlink_placement = -4;
+pub const WEFTLINK_RESHARD_PARTIAL_MAX: weftlink_reshard_placement = -4;
 
 /// A grid of ranks, and how a tensor lies on it. A rank's shard is stored by itself, with the last
 /// dimension varying fastest.
 #[repr(C)]
-pub struct weftlink_layout {
-    /// Set this to `sizeof(weftlink_layout)`, so that later releases can add fields.
+pub struct weftlink_reshard_layout {
+    /// Set this to `sizeof(weftlink_reshard_layout)`.
     pub size: usize,
     /// How many axes the mesh has.
     pub axis_count: usize,
     /// The size of each.
     pub axes: *const usize,
     /// One for each.
-    pub placements: *const weftlink_placement,
+    pub placements: *const weftlink_reshard_placement,
     /// The product of those sizes.
     pub rank_count: usize,
     /// With the last axis varying fastest.
@@ -48,39 +49,42 @@ pub struct weftlink_layout {
 /// A tensor, where it is, and where it is to be. Only the buffers have to outlast the call that it
 /// is given to.
 #[repr(C)]
-pub struct weftlink_conversion {
-    /// Set this to `sizeof(weftlink_conversion)`, so that later releases can add fields.
+pub struct weftlink_reshard_conversion {
+    /// Set this to `sizeof(weftlink_reshard_conversion)`.
     pub size: usize,
     /// How many dimensions the tensor has.
     pub dimensions: usize,
     /// The length of each in the whole tensor.
     pub shape: *const usize,
     /// The elements' type.
-    pub data_type: weftlink_type,
+    pub data_type: weftlink_data_type,
     /// The source's.
-    pub from: *const weftlink_layout,
+    pub from: *const weftlink_reshard_layout,
     /// The destination's.
-    pub to: *const weftlink_layout,
+    pub to: *const weftlink_reshard_layout,
     /// This rank's shard of the source. It is ignored if there is none.
     pub input: *const c_void,
     /// The same, of the destination. It lies apart from the input.
     pub output: *mut c_void,
 }
 
-fn placement(number: weftlink_placement) -> Result<Placement, Failed> {
+fn placement(number: weftlink_reshard_placement) -> Result<Placement, Failed> {
     match number {
         0.. => Ok(Placement::Split(number as usize)),
-        WEFTLINK_REPLICATED => Ok(Placement::Broadcast),
-        WEFTLINK_PARTIAL_SUM => Ok(Placement::Partial(Op::Sum)),
-        WEFTLINK_PARTIAL_MIN => Ok(Placement::Partial(Op::Min)),
-        WEFTLINK_PARTIAL_MAX => Ok(Placement::Partial(Op::Max)),
-        _ => Err(bad(format_args!("{number} is no weftlink_placement"))),
+        WEFTLINK_RESHARD_BROADCAST => Ok(Placement::Broadcast),
+        WEFTLINK_RESHARD_PARTIAL_SUM => Ok(Placement::Partial(Op::Sum)),
+        WEFTLINK_RESHARD_PARTIAL_MIN => Ok(Placement::Partial(Op::Min)),
+        WEFTLINK_RESHARD_PARTIAL_MAX => Ok(Placement::Partial(Op::Max)),
+        _ => Err(bad(format_args!("{number} is no weftlink_reshard_placement"))),
     }
 }
 
 /// # Safety
 /// It is null, or it and its arrays are live.
-unsafe fn read_layout(name: &str, layout: *const weftlink_layout) -> Result<Layout, Failed> {
+unsafe fn read_layout(
+    name: &str,
+    layout: *const weftlink_reshard_layout,
+) -> Result<Layout, Failed> {
     // SAFETY: the caller's promise.
     let (given, axes, placements, ranks) = unsafe {
         let given = arguments::sized(name, layout)?.as_ref();
@@ -99,7 +103,7 @@ unsafe fn read_layout(name: &str, layout: *const weftlink_layout) -> Result<Layo
 /// Both are live or null. The buffers stay valid until the ticket has ended.
 unsafe fn launch(
     comm: *const weftlink_comm,
-    conversion: *const weftlink_conversion,
+    conversion: *const weftlink_reshard_conversion,
 ) -> Result<Ticket, Failed> {
     // SAFETY: the caller's promise.
     unsafe {
@@ -127,7 +131,7 @@ unsafe fn launch(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_reshard(
     comm: *const weftlink_comm,
-    conversion: *const weftlink_conversion,
+    conversion: *const weftlink_reshard_conversion,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call.
     boundary(|| unsafe {
@@ -139,7 +143,7 @@ pub unsafe extern "C" fn weftlink_reshard(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_start_reshard(
     comm: *const weftlink_comm,
-    conversion: *const weftlink_conversion,
+    conversion: *const weftlink_reshard_conversion,
     request: *mut weftlink_request,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid, and the buffers until the request has ended.
@@ -149,8 +153,8 @@ pub unsafe extern "C" fn weftlink_start_reshard(
 /// Gives the elements in a rank's shard of a tensor. Unless they are NULL, `starts` and `lengths` get
 /// its part of each dimension. All are 0 for a rank that is not in the mesh.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn weftlink_shard(
-    layout: *const weftlink_layout,
+pub unsafe extern "C" fn weftlink_reshard_shard(
+    layout: *const weftlink_reshard_layout,
     dimensions: usize,
     shape: *const usize,
     rank: c_int,

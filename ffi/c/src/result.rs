@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use weftlink::Error;
 use weftlink::transport::{self, ErrorKind};
-use weftlink::{Error, StartUpError};
 
 /// WEFTLINK_OK, or a WEFTLINK_ERROR_ code. Later releases may add codes.
 pub type weftlink_result = c_int;
@@ -44,6 +44,10 @@ pub const WEFTLINK_ERROR_BUSY: weftlink_result = 14;
 pub const WEFTLINK_ERROR_HANDLER: weftlink_result = 15;
 /// A lease has been lost, or a lock server's object no longer exists.
 pub const WEFTLINK_ERROR_GONE: weftlink_result = 16;
+/// The program has given this up itself.
+pub const WEFTLINK_ERROR_CANCELLED: weftlink_result = 17;
+/// No connection could be made with a server or an agent, so nothing was done.
+pub const WEFTLINK_ERROR_NO_CONNECTION: weftlink_result = 18;
 
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
 
@@ -70,27 +74,22 @@ impl From<Error> for Failed {
     #[cold]
     fn from(error: Error) -> Self {
         let code = match &error {
-            Error::RankOutOfRange { .. } | Error::StartUp(StartUpError::NoSuchRank { .. }) => {
-                WEFTLINK_ERROR_RANK
-            }
+            Error::RankOutOfRange { .. } => WEFTLINK_ERROR_RANK,
             Error::Argument(_)
             | Error::Length(_)
             | Error::UnsupportedOp(_)
             | Error::OutsideWindow { .. }
             | Error::Misaligned { .. }
-            | Error::StartUp(StartUpError::BadId { .. })
             | Error::StaleRequest => WEFTLINK_ERROR_ARGUMENT,
             Error::System(cause) if cause.kind() == ErrorKind::Invalid => WEFTLINK_ERROR_ARGUMENT,
             Error::Mismatch(_) => WEFTLINK_ERROR_MISMATCH,
             Error::MessageTooLarge { .. } => WEFTLINK_ERROR_MESSAGE_TOO_LARGE,
             Error::PeerLost { .. } => WEFTLINK_ERROR_PEER_LOST,
-            Error::Abandoned { .. } | Error::WindowClosed { .. } | Error::Cancelled(_) => {
-                WEFTLINK_ERROR_ABANDONED
-            }
-            Error::Timeout { .. }
-            | Error::StartUp(StartUpError::Timeout { .. } | StartUpError::LauncherTimeout { .. }) => {
-                WEFTLINK_ERROR_TIMEOUT
-            }
+            Error::Abandoned { .. } | Error::WindowClosed { .. } => WEFTLINK_ERROR_ABANDONED,
+            Error::Cancelled(_) => WEFTLINK_ERROR_CANCELLED,
+            Error::NoConnection { .. } => WEFTLINK_ERROR_NO_CONNECTION,
+            Error::Timeout { .. } => WEFTLINK_ERROR_TIMEOUT,
+            Error::StartUp(cause) if cause.is_timeout() => WEFTLINK_ERROR_TIMEOUT,
             Error::Setting(_) => WEFTLINK_ERROR_SETTING,
             Error::UnknownBackend { .. } | Error::BackendUnavailable { .. } => {
                 WEFTLINK_ERROR_BACKEND

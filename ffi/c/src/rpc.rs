@@ -30,7 +30,7 @@ pub struct weftlink_rpc_pending {
 /// A remote call. Zeros are the defaults. It runs at most once.
 #[repr(C)]
 pub struct weftlink_rpc_invocation {
-    /// Set this to `sizeof(weftlink_rpc_invocation)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_rpc_invocation)`.
     pub size: usize,
     /// The method's name.
     pub method: *const c_char,
@@ -53,7 +53,7 @@ pub struct weftlink_rpc_invocation {
 /// Where a call's reply goes.
 #[repr(C)]
 pub struct weftlink_rpc_outcome {
-    /// Set this to `sizeof(weftlink_rpc_outcome)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_rpc_outcome)`.
     pub size: usize,
     /// Set this to host memory for the reply.
     pub reply: *mut c_void,
@@ -73,7 +73,8 @@ impl From<Error> for Failed {
             ErrorKind::TooLarge => WEFTLINK_ERROR_MESSAGE_TOO_LARGE,
             ErrorKind::Busy => WEFTLINK_ERROR_BUSY,
             ErrorKind::Timeout => WEFTLINK_ERROR_TIMEOUT,
-            ErrorKind::Cancelled => WEFTLINK_ERROR_ABANDONED,
+            ErrorKind::Cancelled => WEFTLINK_ERROR_CANCELLED,
+            ErrorKind::NoConnection => WEFTLINK_ERROR_NO_CONNECTION,
             ErrorKind::Failed | ErrorKind::Panicked => WEFTLINK_ERROR_HANDLER,
             ErrorKind::Forked => WEFTLINK_ERROR_FORKED,
             _ => WEFTLINK_ERROR_PEER_LOST,
@@ -294,7 +295,7 @@ pub unsafe extern "C" fn weftlink_rpc_wait(
     unsafe { end(pending, outcome, true) }
 }
 
-/// The same without waiting: unless the call had ended, it fails as WEFTLINK_ERROR_ABANDONED.
+/// The same without waiting: unless the call had ended, it fails as WEFTLINK_ERROR_CANCELLED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_rpc_cancel(
     pending: *mut weftlink_rpc_pending,

@@ -9,7 +9,7 @@ use crate::{weftlink_comm, weftlink_result};
 /// What has passed between this process and one rank. A collective counts as its messages.
 #[repr(C)]
 pub struct weftlink_counters {
-    /// Set this to `sizeof(weftlink_counters)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_counters)`.
     pub size: usize,
     /// The sends that have been posted.
     pub messages_sent: u64,

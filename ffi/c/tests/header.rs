@@ -6,7 +6,7 @@ use std::path::Path;
 fn each_constant_has_the_number_of_its_kind_type_or_operation() {
     let header = include_str!("../include/weftlink.h").replace('_', "").to_lowercase();
     let kinds = weftlink_collectives::Kind::ALL.iter().map(|it| format!("{it:?}")).enumerate();
-    let types = weftlink::DataType::ALL.iter().map(|it| format!("{it:?}")).enumerate();
+    let types = weftlink_collectives::DataType::ALL.iter().map(|it| format!("{it:?}")).enumerate();
     let ops = weftlink::Op::ALL.iter().map(|it| format!("{it:?}")).enumerate();
     for (number, name) in kinds.chain(types).chain(ops) {
         let line = format!("#define weftlink{} {number}\n", name.to_lowercase());

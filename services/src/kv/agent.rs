@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use weftlink_engine::{Connector, Endpoint, Listener, ListenerTicket, Result};
+use weftlink_engine::{Connector, Endpoint, Listener, Result};
 use weftlink_transport::thread::spawn_without_signals;
 
 use super::driver::Shared;
-use super::{Event, Peer};
+use super::{Event, Peer, Ticket};
 
 const CONNECT_POLL: Duration = Duration::from_micros(500);
 
@@ -19,7 +19,7 @@ const CONNECT_POLL: Duration = Duration::from_micros(500);
 /// Dropping it disconnects every peer.
 pub struct Agent {
     pub(super) shared: Arc<Shared>,
-    ticket: ListenerTicket,
+    ticket: Ticket,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -29,14 +29,14 @@ impl Agent {
     pub fn start(endpoint: Endpoint, ip: IpAddr, timeout: Duration) -> Result<Self> {
         let shared = Arc::new(Shared::new(endpoint, timeout));
         let listener = Listener::new(&shared.endpoint, ip, timeout)?;
-        let (ticket, driven) = (listener.ticket(), shared.clone());
+        let (ticket, driven) = (Ticket(listener.ticket()), shared.clone());
         let thread = spawn_without_signals("weftlink-kv", move || driven.run(listener))
             .map_err(|cause| weftlink_transport::Error::system("start a thread", cause))?;
         Ok(Self { shared, ticket, thread: Some(thread) })
     }
 
     /// What other agents connect with, as often as they like. They need the same secret too.
-    pub fn ticket(&self) -> ListenerTicket {
+    pub fn ticket(&self) -> Ticket {
         self.ticket
     }
 
@@ -45,10 +45,11 @@ impl Agent {
     /// # Errors
     /// [`NoConnection`](weftlink_engine::Error::NoConnection) or
     /// [`Timeout`](weftlink_engine::Error::Timeout).
-    pub fn connect(&self, ticket: &ListenerTicket) -> Result<Peer> {
+    pub fn connect(&self, ticket: &Ticket) -> Result<Peer> {
         let Shared { endpoint, timeout, .. } = &*self.shared;
         self.shared.check_process()?;
-        let mut connector = self.shared.in_turn(|| Connector::new(endpoint, ticket, *timeout))?;
+        let mut connector =
+            self.shared.in_turn(|| Connector::new(endpoint, &ticket.0, *timeout))?;
         loop {
             if let Some((connection, _)) = self.shared.in_turn(|| connector.poll())? {
                 return self.shared.add_peer(connection, false);

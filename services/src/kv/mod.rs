@@ -18,6 +18,7 @@ mod pool;
 mod session;
 mod status;
 mod store;
+mod ticket;
 mod transfer;
 mod wire;
 
@@ -29,6 +30,7 @@ pub use self::layout::{Layout, Order};
 pub use self::pages::Pages;
 pub use self::peer::Peer;
 pub use self::pool::Pool;
+pub use self::ticket::Ticket;
 pub use self::transfer::Transfer;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -55,7 +55,7 @@ impl Agent {
     ///
     /// # Errors
     /// As for [`allocate`](Self::allocate).
-    pub fn allocate_on(&self, gpu: Gpu, name: &str, layout: &Layout) -> Result<Pool> {
+    pub fn allocate_on_gpu(&self, gpu: Gpu, name: &str, layout: &Layout) -> Result<Pool> {
         let mut memory = DeviceBuffer::<u8>::zeroed(gpu, all_bytes(layout)?)?;
         let bytes = slice_from_raw_parts_mut(memory.as_mut_ptr(), memory.len());
         // SAFETY: the buffer holds every layer.

@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What has gone wrong with a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The server has no method of that name.
@@ -20,7 +20,7 @@ pub enum ErrorKind {
     /// The server is shutting down.
     ShuttingDown,
     /// No connection could be made.
-    Unreachable,
+    NoConnection,
     /// The connection ended during the call.
     ConnectionLost,
     /// The deadline has passed.

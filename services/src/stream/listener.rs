@@ -101,10 +101,13 @@ impl Listener {
         self.hub.block(None, |_, state| self.next(state), |state| &mut state.accepting)
     }
 
-    /// The same as a future, which needs no particular runtime. It is cancel safe.
+    /// The same as a future, which needs no particular runtime.
     ///
     /// # Errors
     /// In a forked child.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no stream.
     pub async fn accept_async(&self) -> io::Result<(Stream, IpAddr)> {
         std::future::poll_fn(|context| {
             self.hub.poll(context, |_, state| self.next(state), |state| &mut state.accepting)

@@ -221,12 +221,12 @@ impl Case {
             world.start(collective, buffers).wait()
         } else {
             let mut persistent = world.persistent(collective, buffers)?;
-            persistent.input()?.reverse();
+            persistent.input_mut()?.reverse();
             persistent.start()?;
             persistent.wait()?;
-            persistent.input()?.copy_from_slice(fresh);
+            persistent.input_mut()?.copy_from_slice(fresh);
             persistent.start()?;
-            persistent.finish()
+            persistent.into_buffers()
         };
         result.map(|()| buffers)
     }

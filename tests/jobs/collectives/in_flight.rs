@@ -117,7 +117,7 @@ fn they_are_futures() {
                 std::thread::sleep(Duration::from_millis(20));
             }
             let request = start_sum(&world, 2, LONG);
-            persistent.input().unwrap().fill(1);
+            persistent.input_mut().unwrap().fill(1);
             persistent.start().unwrap();
             assert_fails!(persistent.start(), Error::Argument(_), "running");
             assert_fails!(persistent.output(), Error::Argument(_), "running");

@@ -103,7 +103,7 @@ fn during(offset: usize, block: usize, round: Round) {
     for_each_case(offset, |job, fault, victim| {
         job.run(|world| {
             println!("{fault:?} rank {victim}");
-            let window = world.window(SIZE * block * size_of::<u32>()).unwrap();
+            let mut window = world.window(SIZE * block * size_of::<u32>()).unwrap();
             let mut buffer = vec![0; SIZE * block];
             round(&world, &window, 0, &mut buffer).unwrap();
             meet_making_progress(&world, "warm");
@@ -125,9 +125,11 @@ fn during(offset: usize, block: usize, round: Round) {
             } else {
                 crate::harness::TIMEOUT
             });
-            let timed = if is_impatient { window.with_timeout(short_timeout()) } else { window };
+            if is_impatient {
+                window.set_timeout(short_timeout());
+            }
             let error = (1..)
-                .try_for_each(|number| round(&handle, &timed, number, &mut buffer))
+                .try_for_each(|number| round(&handle, &window, number, &mut buffer))
                 .unwrap_err();
             buffer.fill(POISON);
             if world.rank() == victim {

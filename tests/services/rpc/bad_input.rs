@@ -24,7 +24,12 @@ fn a_bad_call_fails_alone() {
             "reply"
         );
         assert_fails!(client.call_raw("echo", &vec![0; over], reply), TooLarge, false, "1048577");
-        assert_fails!(client.send_raw("echo", &vec![0; over]), TooLarge, false, "max_message");
+        assert_fails!(
+            client.send_raw("echo", &vec![0; over]),
+            TooLarge,
+            false,
+            "max_message_bytes"
+        );
         assert_fails!(client.call_raw("zeros", b"1048577", reply), TooLarge, true, "its reply");
         assert_fails!(client.call_raw("mute", &[], reply), Failed, true, "no reply");
         assert_fails!(client.call(PANICS[0], &()), Panicked, true, "on purpose");
@@ -64,7 +69,10 @@ fn a_server_that_makes_no_sense_does_not_start() {
             (start("127.0.0.1", one.clone(), Config::new()), "give host:port"),
             (start(&first.address().to_string(), one.clone(), Config::new()), "in use"),
             (start(ANY_PORT, one.clone(), Config::new().threads(0)), "threads is 0"),
-            (start(ANY_PORT, one.clone(), Config::new().window(4097)), "from 1 to 4096"),
+            (
+                start(ANY_PORT, one.clone(), Config::new().max_calls_per_client(4097)),
+                "from 1 to 4096",
+            ),
             (start(ANY_PORT, one.raw("twice", RunOn::Workers, |_| {}), Config::new()), "\"twice\""),
         ] {
             let error = started.unwrap_err().to_string();

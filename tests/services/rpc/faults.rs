@@ -21,8 +21,8 @@ fn a_client_reconnects_to_a_restarted_server_and_repeats_nothing() {
             await_count(&client, Event::Parked, 1);
             drop(server);
             assert_fails!(parked.wait(), ConnectionLost, true, &address);
-            assert_fails!(client.call(NOTE, &()), Unreachable, false, &address);
-            assert_fails!(block_on(client.start(NOTE, &())), Unreachable, false);
+            assert_fails!(client.call(NOTE, &()), NoConnection, false, &address);
+            assert_fails!(block_on(client.start(NOTE, &())), NoConnection, false);
             server = start();
             let noted =
                 if is_async { block_on(client.start(NOTE, &())) } else { client.call(NOTE, &()) };

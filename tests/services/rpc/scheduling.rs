@@ -86,8 +86,11 @@ fn a_call_that_is_cancelled_while_it_waits_for_a_worker_never_runs() {
 #[test]
 fn a_full_window_holds_calls_back_and_a_full_server_refuses_them() {
     Fabric::for_each(|fabric| {
-        let Rig { server: _server, clients: [greedy, modest], parked, .. } =
-            rig(fabric, RunOn::Poller, Config::new().window(2).capacity(2));
+        let Rig { server: _server, clients: [greedy, modest], parked, .. } = rig(
+            fabric,
+            RunOn::Poller,
+            Config::new().max_calls_per_client(2).max_calls_per_thread(2),
+        );
         let calls = [(); 2].map(|()| greedy.start(PARK, &()));
         let responders = [(); 2].map(|()| parked.recv().unwrap());
         let held_back = greedy.with_timeout(milliseconds(30)).call(PING, &());

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use weftlink::experts::{Batch, Input, Output, Route};
 
 use super::routes::opened_route;
-use super::{Opened, weftlink_dispatcher, weftlink_route, with_dispatcher};
+use super::{Opened, weftlink_experts_dispatcher, weftlink_experts_route, with_dispatcher};
 use crate::arguments::{bad, buffer, give};
 use crate::result::Failed;
 use crate::weftlink_result;
@@ -65,10 +65,10 @@ impl Opened {
 /// # Safety
 /// As for [`give`].
 unsafe fn give_route(
-    place: *mut *mut weftlink_route,
+    place: *mut *mut weftlink_experts_route,
     make: impl FnOnce() -> Result<Route, Failed>,
 ) -> Result<(), Failed> {
-    let boxed = || Ok(Box::into_raw(Box::new(weftlink_route(make()?))));
+    let boxed = || Ok(Box::into_raw(Box::new(weftlink_experts_route(make()?))));
     // SAFETY: the caller's promise.
     unsafe { give(("route", place), null_mut(), boxed) }
 }
@@ -76,18 +76,18 @@ unsafe fn give_route(
 /// Sends `count` tokens to their experts, and fills the start of `rows`, which has room for `capacity`,
 /// with a row for each choice of one of this rank's. Quantised tokens are restored.
 ///
-/// Each token has `top_k` choices and weights. A choice is an expert, or WEFTLINK_MASKED. `top_k` rows
-/// for each token in the job are always enough.
+/// Each token has `top_k` choices and weights. A choice is an expert, or WEFTLINK_EXPERTS_MASKED.
+/// `top_k` rows for each token in the job are always enough.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_experts_dispatch(
-    dispatcher: *mut weftlink_dispatcher,
+    dispatcher: *mut weftlink_experts_dispatcher,
     tokens: *const c_void,
     choices: *const i32,
     weights: *const f32,
     count: usize,
     rows: *mut c_void,
     capacity: usize,
-    route: *mut *mut weftlink_route,
+    route: *mut *mut weftlink_experts_route,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call.
     unsafe {
@@ -105,7 +105,7 @@ pub unsafe extern "C" fn weftlink_experts_dispatch(
 /// low-latency mode for nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_experts_dispatch_send(
-    dispatcher: *mut weftlink_dispatcher,
+    dispatcher: *mut weftlink_experts_dispatcher,
     tokens: *const c_void,
     choices: *const i32,
     weights: *const f32,
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn weftlink_experts_dispatch_send(
 /// Waits to learn how many rows the dispatch that is under way has for this rank.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_experts_incoming_rows(
-    dispatcher: *mut weftlink_dispatcher,
+    dispatcher: *mut weftlink_experts_dispatcher,
     rows: *mut usize,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call.
@@ -137,10 +137,10 @@ pub unsafe extern "C" fn weftlink_experts_incoming_rows(
 /// The receive half of a dispatch.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_experts_dispatch_receive(
-    dispatcher: *mut weftlink_dispatcher,
+    dispatcher: *mut weftlink_experts_dispatcher,
     rows: *mut c_void,
     capacity: usize,
-    route: *mut *mut weftlink_route,
+    route: *mut *mut weftlink_experts_route,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call.
     unsafe {
@@ -157,11 +157,11 @@ pub unsafe extern "C" fn weftlink_experts_dispatch_receive(
 /// `scale_group` of them, or part of one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_experts_dispatch_receive_quantised(
-    dispatcher: *mut weftlink_dispatcher,
+    dispatcher: *mut weftlink_experts_dispatcher,
     values: *mut c_void,
     scales: *mut f32,
     capacity: usize,
-    route: *mut *mut weftlink_route,
+    route: *mut *mut weftlink_experts_route,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call.
     unsafe {
@@ -182,8 +182,8 @@ pub unsafe extern "C" fn weftlink_experts_dispatch_receive_quantised(
 /// zeros. The bits are the same on every run.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_experts_combine(
-    dispatcher: *mut weftlink_dispatcher,
-    route: *const weftlink_route,
+    dispatcher: *mut weftlink_experts_dispatcher,
+    route: *const weftlink_experts_route,
     results: *const c_void,
     output: *mut c_void,
     capacity: usize,
@@ -202,8 +202,8 @@ pub unsafe extern "C" fn weftlink_experts_combine(
 /// The send half of a combine. It waits for nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_experts_combine_send(
-    dispatcher: *mut weftlink_dispatcher,
-    route: *const weftlink_route,
+    dispatcher: *mut weftlink_experts_dispatcher,
+    route: *const weftlink_experts_route,
     results: *const c_void,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call.
@@ -219,7 +219,7 @@ pub unsafe extern "C" fn weftlink_experts_combine_send(
 /// The receive half of a combine.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftlink_experts_combine_receive(
-    dispatcher: *mut weftlink_dispatcher,
+    dispatcher: *mut weftlink_experts_dispatcher,
     output: *mut c_void,
     capacity: usize,
 ) -> weftlink_result {

@@ -11,12 +11,12 @@ use crate::weftlink_result;
 /// What one dispatch did: how the rows that it gave this rank are grouped, and the way back. The rows
 /// are ordered by expert, then by the rank that they came from, and then by token. It holds no tokens,
 /// and stays valid through later dispatches.
-pub struct weftlink_route(pub(super) Route);
+pub struct weftlink_experts_route(pub(super) Route);
 
 /// The sizes of a route.
 #[repr(C)]
-pub struct weftlink_route_info {
-    /// Set this to `sizeof(weftlink_route_info)`, so that later releases can add fields.
+pub struct weftlink_experts_route_info {
+    /// Set this to `sizeof(weftlink_experts_route_info)`.
     pub size: usize,
     /// How many tokens this rank dispatched, masked ones included.
     pub tokens: usize,
@@ -30,21 +30,23 @@ pub struct weftlink_route_info {
 
 /// # Safety
 /// `route` is null, or has been made and not freed.
-pub(super) unsafe fn opened_route<'a>(route: *const weftlink_route) -> Result<&'a Route, Failed> {
+pub(super) unsafe fn opened_route<'a>(
+    route: *const weftlink_experts_route,
+) -> Result<&'a Route, Failed> {
     // SAFETY: the caller's promise.
     Ok(&unsafe { required("the route", route.cast_mut())?.as_ref() }.0)
 }
 
 /// Gives a route's sizes.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn weftlink_route_describe(
-    route: *const weftlink_route,
-    info: *mut weftlink_route_info,
+pub unsafe extern "C" fn weftlink_experts_route_describe(
+    route: *const weftlink_experts_route,
+    info: *mut weftlink_experts_route_info,
 ) -> weftlink_result {
     // SAFETY: the caller's pointers are valid during the call, and it has set the size truly.
     boundary(|| unsafe {
         let (route, info) = (opened_route(route)?, arguments::sized("info", info)?);
-        info.write(weftlink_route_info {
+        info.write(weftlink_experts_route_info {
             size: info.cast::<usize>().read(),
             tokens: route.tokens(),
             rows: route.rows(),
@@ -58,8 +60,8 @@ pub unsafe extern "C" fn weftlink_route_describe(
 /// Gives the rank that dispatched a row, its place in that rank's batch, and what a combine
 /// multiplies its result by.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn weftlink_route_origin(
-    route: *const weftlink_route,
+pub unsafe extern "C" fn weftlink_experts_route_origin(
+    route: *const weftlink_experts_route,
     row: usize,
     rank: *mut c_int,
     token: *mut usize,
@@ -79,7 +81,9 @@ pub unsafe extern "C" fn weftlink_route_origin(
 
 /// Frees a route, which a combine that is under way no longer needs. NULL is ignored.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn weftlink_route_free(route: *mut weftlink_route) -> weftlink_result {
+pub unsafe extern "C" fn weftlink_experts_route_free(
+    route: *mut weftlink_experts_route,
+) -> weftlink_result {
     // SAFETY: it came from a dispatch, and is not used again.
     boundary(|| unsafe { free(route) })
 }

@@ -26,7 +26,7 @@ pub const WEFTLINK_KV_TOKENS_FIRST: weftlink_kv_order = 1;
 /// heads. The heads that both hold are moved.
 #[repr(C)]
 pub struct weftlink_kv_layout {
-    /// Set this to `sizeof(weftlink_kv_layout)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_kv_layout)`.
     pub size: usize,
     /// The number of layers.
     pub layers: usize,

@@ -18,7 +18,7 @@ pub struct weftlink_kv_transfer(Transfer);
 /// Pages of a pool here, each paired with a page of a peer's pool. Zeros are the defaults.
 #[repr(C)]
 pub struct weftlink_kv_pages {
-    /// Set this to `sizeof(weftlink_kv_pages)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_kv_pages)`.
     pub size: usize,
     /// The pool here.
     pub pool: *const weftlink_kv_pool,

@@ -25,7 +25,7 @@ pub type weftlink_rpc_handler =
 /// One of a server's methods.
 #[repr(C)]
 pub struct weftlink_rpc_method {
-    /// Set this to `sizeof(weftlink_rpc_method)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_rpc_method)`.
     pub size: usize,
     /// Its name.
     pub name: *const c_char,
@@ -41,7 +41,7 @@ pub struct weftlink_rpc_method {
 /// A server's methods and limits. Zeros are the defaults.
 #[repr(C)]
 pub struct weftlink_rpc_service {
-    /// Set this to `sizeof(weftlink_rpc_service)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_rpc_service)`.
     pub size: usize,
     /// An array.
     pub methods: *const weftlink_rpc_method,
@@ -52,17 +52,17 @@ pub struct weftlink_rpc_service {
     /// How many workers there are: one for each CPU.
     pub workers: usize,
     /// How many unanswered calls a client may have: 128.
-    pub window: usize,
+    pub max_calls_per_client: usize,
     /// How many a polling thread may have before it says WEFTLINK_ERROR_BUSY: 65,536.
-    pub capacity: usize,
+    pub max_calls_per_thread: usize,
     /// The longest argument or reply: 1 MiB.
-    pub max_message: usize,
+    pub max_message_bytes: usize,
 }
 
 /// What a handler can know of its call.
 #[repr(C)]
 pub struct weftlink_rpc_details {
-    /// Set this to `sizeof(weftlink_rpc_details)`, so that later releases can add fields.
+    /// Set this to `sizeof(weftlink_rpc_details)`.
     pub size: usize,
     /// It lasts as long as the request, and may have any alignment.
     pub argument: *const c_void,
@@ -120,9 +120,9 @@ pub unsafe extern "C" fn weftlink_rpc_server_create(
             for (value, set) in [
                 (it.threads, Config::threads as fn(_, _) -> _),
                 (it.workers, Config::workers),
-                (it.window, Config::window),
-                (it.capacity, Config::capacity),
-                (it.max_message, Config::max_message),
+                (it.max_calls_per_client, Config::max_calls_per_client),
+                (it.max_calls_per_thread, Config::max_calls_per_thread),
+                (it.max_message_bytes, Config::max_message_bytes),
             ] {
                 config = if value == 0 { config } else { set(config, value) };
             }
@@ -157,7 +157,7 @@ pub unsafe extern "C" fn weftlink_rpc_server_address(
 /// server. After WEFTLINK_ERROR_TIMEOUT some have been cancelled, and their handlers may still be
 /// running. NULL is ignored.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn weftlink_rpc_server_free(
+pub unsafe extern "C" fn weftlink_rpc_server_shutdown(
     server: *mut weftlink_rpc_server,
     grace_ms: u64,
 ) -> weftlink_result {
@@ -191,8 +191,8 @@ pub unsafe extern "C" fn weftlink_rpc_describe(
             size: details.size,
             argument: request.argument().as_ptr().cast(),
             argument_bytes: request.argument().len(),
-            input_bytes: request.input_len(),
-            output_bytes: request.output_len(),
+            input_bytes: request.input_bytes(),
+            output_bytes: request.output_bytes(),
             client: request.client(),
             time_left_ms: request.time_left().as_millis().try_into().unwrap_or(u64::MAX),
             is_cancelled: request.is_cancelled().into(),

@@ -65,14 +65,14 @@ void operations(void) {
     unsigned char digits[6] = {rank + 1, 10, 0, 1, 10, 0}, expected = 0;
     int calls = 0;
     weftlink_collective join = DESCRIBED(.kind = WEFTLINK_ALLREDUCE, .input = digits, .output = digits, .count = 2,
-                                         .combine = join_digits, .context = &calls, .element_bytes = 3);
+                                         .user_op = join_digits, .context = &calls, .element_bytes = 3);
     OK(weftlink_run(comm, &join));
     for (int i = 0; i < ranks; i++) expected = 10 * expected + i + 1;
     OK(weftlink_allreduce(comm, &calls, &calls, 1, WEFTLINK_I32, WEFTLINK_SUM));
     CHECK(digits[0] == expected && calls >= ranks - 1);
     join.element_bytes = 0;
     BAD(weftlink_run(comm, &join), "element_bytes");
-    BAD(weftlink_run(comm, &DESCRIBED(.kind = 77)), "77 is no weftlink_kind");
+    BAD(weftlink_run(comm, &DESCRIBED(.kind = 77)), "77 is no weftlink_collective_kind");
     BAD(weftlink_run(comm, &(weftlink_collective){.size = 8}), "collective.size");
 }
 
@@ -156,7 +156,7 @@ void communicators(void) {
         if (rank == 0) OK(weftlink_cancel(pair, &request));
         if (rank == 0) OK(weftlink_send(comm, NULL, 0, 1, 4));
         if (rank == 1) OK(weftlink_recv(comm, NULL, 0, 0, 4, NULL));
-        FAILS(weftlink_barrier(pair), WEFTLINK_ERROR_ABANDONED, "cancelled");
+        FAILS(weftlink_barrier(pair), rank == 0 ? WEFTLINK_ERROR_CANCELLED : WEFTLINK_ERROR_ABANDONED, "cancelled");
     }
     weftlink_comm *made[] = {copy, ringed, rest, host, pair};
     for (int i = 0; i < 5; i++) OK(weftlink_finish(made[i]));

@@ -30,7 +30,7 @@ void embedding(void) {
     options.allgather = through_comm;
     start_and_check(&options);
 
-    weftlink_id id;
+    weftlink_job_id id;
     memset(&id, 0x5a, sizeof id);
     options.id = &id;
     BAD(weftlink_init_with(&options, &none), "both");
@@ -39,11 +39,11 @@ void embedding(void) {
     BAD(weftlink_make_id(NULL, NULL), "id is NULL");
 
     /* Its maker is the new job's rank 0. */
-    options.one_host = options.public_channel = 1;
+    options.this_host_only = options.public_channel = 1;
     if (rank == ranks - 1) OK(weftlink_make_id(&options, &id));
     OK(weftlink_broadcast(comm, &id, sizeof id, ranks - 1));
     options.rank = ranks;
-    FAILS(weftlink_init_with(&options, &none), WEFTLINK_ERROR_RANK, "there is no rank");
+    BAD(weftlink_init_with(&options, &none), "there is no rank");
     options.rank = ranks - 1 - rank;
     start_and_check(&options);
 }

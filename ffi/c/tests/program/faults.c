@@ -7,8 +7,10 @@
 
 void faults(void) {
     weftlink_comm *hasty, *doomed, *shrunk;
-    BAD(weftlink_with_timeout(comm, -1, &hasty), "seconds");
-    OK(weftlink_with_timeout(comm, 0.01, &hasty));
+    OK(weftlink_with_timeout(comm, UINT64_MAX, &hasty));
+    OK(weftlink_barrier(hasty));
+    OK(weftlink_finish(hasty));
+    OK(weftlink_with_timeout(comm, 10, &hasty));
     FAILS(weftlink_recv(hasty, NULL, 0, rank, 99, NULL), WEFTLINK_ERROR_TIMEOUT, "10ms");
     OK(weftlink_finish(hasty));
 

@@ -22,7 +22,7 @@ static weftlink_kv_event expect(weftlink_kv_event_kind kind, weftlink_result res
 }
 
 static weftlink_kv_peer connect_to_next(void) {
-    weftlink_options options = {.size = sizeof options, .one_host = 1};
+    weftlink_options options = {.size = sizeof options, .this_host_only = 1};
     weftlink_kv_ticket own, tickets[MAX_RANKS], damaged = {{0}};
     weftlink_kv_peer peer;
     char backend[16];
@@ -78,8 +78,8 @@ static void push_and_pull(weftlink_kv_peer peer, weftlink_kv_pool *wholes, weftl
     OK(weftlink_kv_test(transfer, &done, NULL));
     CHECK(done);
     OK(weftlink_kv_transfer_free(transfer));
-    weftlink_kv_event event = expect(WEFTLINK_KV_PUSHED, WEFTLINK_OK);
-    CHECK(event.tag == 7 && !strcmp(event.pool, "half"));
+    weftlink_kv_event event = expect(WEFTLINK_KV_NOTIFIED, WEFTLINK_OK);
+    CHECK(event.tag == 7 && event.direction == WEFTLINK_KV_PUSH && !strcmp(event.pool, "half"));
     check_page(0, 0, previous, 0, 3);
     check_page(1, 2, previous, 1, 1);
     CHECK(half[0][1][0][0] == 0);
@@ -92,18 +92,18 @@ static void push_and_pull(weftlink_kv_peer peer, weftlink_kv_pool *wholes, weftl
     OK(weftlink_kv_wait(transfer));
     OK(weftlink_kv_transfer_free(transfer));
     check_page(0, 3, next, 1, 0);
-    expect(WEFTLINK_KV_PULLED, WEFTLINK_OK);
+    CHECK(expect(WEFTLINK_KV_NOTIFIED, WEFTLINK_OK).direction == WEFTLINK_KV_PULL);
 }
 
-static void fails_at_both_ends(weftlink_kv_peer peer, const weftlink_kv_pages *pages, weftlink_result code,
-                               const char *words) {
+static void fails_at_both_ends(weftlink_kv_peer peer, const weftlink_kv_pages *pages, weftlink_result here,
+                               weftlink_result there, const char *words) {
     weftlink_kv_transfer *transfer;
     OK(weftlink_barrier(comm));
     OK(weftlink_kv_push(agent, peer, pages, &transfer));
     if (pages->layer_by_layer) OK(weftlink_kv_cancel(transfer));
-    FAILS(weftlink_kv_wait(transfer), code, words);
+    FAILS(weftlink_kv_wait(transfer), here, words);
     OK(weftlink_kv_transfer_free(transfer));
-    expect(WEFTLINK_KV_PUSHED, code);
+    expect(WEFTLINK_KV_NOTIFIED, there);
     CHECK(strstr(weftlink_last_error(), words) != NULL);
 }
 
@@ -116,12 +116,12 @@ static void failures(weftlink_kv_peer peer, weftlink_kv_pool *wholes, weftlink_k
     BAD(weftlink_kv_push(agent, 99, &pages, &transfer), "no peer 99");
     BAD(weftlink_kv_wait(transfer), "transfer is NULL");
     pages.local = &first;
-    fails_at_both_ends(peer, &pages, WEFTLINK_ERROR_ARGUMENT, "page 4 is out of range");
+    fails_at_both_ends(peer, &pages, WEFTLINK_ERROR_ARGUMENT, WEFTLINK_ERROR_ARGUMENT, "page 4 is out of range");
     pages.remote = &first, pages.layer_by_layer = 1;
-    fails_at_both_ends(peer, &pages, WEFTLINK_ERROR_ABANDONED, "cancelled");
+    fails_at_both_ends(peer, &pages, WEFTLINK_ERROR_CANCELLED, WEFTLINK_ERROR_ABANDONED, "cancelled");
     pages.layer_by_layer = 0;
     OK(weftlink_kv_revoke(halves, 8));
-    fails_at_both_ends(peer, &pages, WEFTLINK_ERROR_ABANDONED, "revoked tag 8");
+    fails_at_both_ends(peer, &pages, WEFTLINK_ERROR_ABANDONED, WEFTLINK_ERROR_CANCELLED, "revoked tag 8");
 }
 
 void kv_cache(void) {

@@ -6,9 +6,9 @@ enum { ROWS = 5, COLUMNS = 7 };
 void resharding(void) {
     size_t shape[] = {ROWS, COLUMNS}, axes[1], elements, starts[2], lengths[2];
     int members[MAX_RANKS], input[ROWS * COLUMNS], output[ROWS * COLUMNS], again[ROWS * COLUMNS];
-    weftlink_placement partial = WEFTLINK_PARTIAL_SUM, split = 1;
-    weftlink_layout from = {sizeof from, 1, axes, &partial, 0, members, 0}, to;
-    weftlink_conversion conversion = {sizeof conversion, 2, shape, WEFTLINK_I32, &from, &to, input, output};
+    weftlink_reshard_placement partial = WEFTLINK_RESHARD_PARTIAL_SUM, split = 1;
+    weftlink_reshard_layout from = {sizeof from, 1, axes, &partial, 0, members, 0}, to;
+    weftlink_reshard_conversion conversion = {sizeof conversion, 2, shape, WEFTLINK_I32, &from, &to, input, output};
     weftlink_request request;
 
     axes[0] = from.rank_count = ranks;
@@ -16,7 +16,7 @@ void resharding(void) {
     to = from, to.placements = &split, to.chunked = 1;
     for (int i = 0; i < ROWS * COLUMNS; i++) input[i] = i * (rank + 1);
 
-    OK(weftlink_shard(&to, 2, shape, rank, &elements, starts, lengths));
+    OK(weftlink_reshard_shard(&to, 2, shape, rank, &elements, starts, lengths));
     size_t chunk = (COLUMNS + ranks - 1) / ranks;
     CHECK(starts[0] == 0 && lengths[0] == ROWS && elements == ROWS * lengths[1]);
     CHECK(starts[1] == rank * chunk && (lengths[1] == chunk || starts[1] + lengths[1] == COLUMNS));
@@ -27,7 +27,7 @@ void resharding(void) {
     OK(weftlink_start_reshard(comm, &conversion, &request));
     OK(weftlink_wait(comm, &request, NULL));
     CHECK(!memcmp(output, again, elements * sizeof *output));
-    OK(weftlink_shard(&to, 2, shape, ranks, &elements, NULL, NULL));
+    OK(weftlink_reshard_shard(&to, 2, shape, ranks, &elements, NULL, NULL));
     CHECK(elements == 0);
 
     conversion.output = input;
@@ -37,7 +37,7 @@ void resharding(void) {
     conversion.output = output, split = 2;
     BAD(weftlink_reshard(comm, &conversion), "splits dimension 2");
     split = -9;
-    BAD(weftlink_start_reshard(comm, &conversion, &request), "-9 is no weftlink_placement");
+    BAD(weftlink_start_reshard(comm, &conversion, &request), "-9 is no weftlink_reshard_placement");
     BAD(weftlink_reshard(comm, NULL), "conversion is NULL");
 
     weftlink_comm *doomed;

@@ -70,7 +70,7 @@ static void use_server(weftlink_rpc_client *client) {
     OK(weftlink_rpc_start(client, &waiting, &second));
     OK(weftlink_rpc_wait(first, &outcome));
     CHECK(!strcmp(reply, "late"));
-    FAILS(weftlink_rpc_cancel(second, &outcome), WEFTLINK_ERROR_ABANDONED, "cancelled");
+    FAILS(weftlink_rpc_cancel(second, &outcome), WEFTLINK_ERROR_CANCELLED, "cancelled");
     call.method = "later";
     OK(weftlink_rpc_call(client, &call, NULL));
 }
@@ -96,7 +96,7 @@ void remote_calls(void) {
     use_server(client);
     OK(weftlink_rpc_client_free(client));
     OK(weftlink_barrier(comm));
-    OK(weftlink_rpc_server_free(server, PATIENCE_MS));
+    OK(weftlink_rpc_server_shutdown(server, PATIENCE_MS));
     CHECK(echoes == 3);
 }
 
@@ -107,7 +107,7 @@ static void use_locks(weftlink_lock_client *client) {
     OK(weftlink_lock_acquire(client, names, 2, &options, leases));
     OK(weftlink_lock_acquire(client, names + 1, 1, &options, &other));
     uint64_t token = weftlink_lock_token(other);
-    CHECK(token == weftlink_lock_token(leases[1]) && weftlink_lock_time_left(other) > PATIENCE_MS);
+    CHECK(token == weftlink_lock_token(leases[1]) && weftlink_lock_time_left_ms(other) > PATIENCE_MS);
     OK(weftlink_lock_renew(other));
     OK(weftlink_lock_release(&other, 1));
     BAD(weftlink_lock_release(&other, 1), "released already");
@@ -119,7 +119,7 @@ static void use_locks(weftlink_lock_client *client) {
     reader.lease_ms = 1000;
     OK(weftlink_lock_acquire(client, names, 1, &reader, &other));
     OK(weftlink_lock_acquire(client, names, 1, NULL, leases));
-    CHECK(weftlink_lock_token(*leases) > token && weftlink_lock_time_left(other) == 0);
+    CHECK(weftlink_lock_token(*leases) > token && weftlink_lock_time_left_ms(other) == 0);
     FAILS(weftlink_lock_release(&other, 1), WEFTLINK_ERROR_GONE, "not held");
     OK(weftlink_lock_release(leases, 1));
 

@@ -202,7 +202,7 @@ impl Client {
                 self.0.tell(Operation::Forget, &head, items);
             }
             let may_pass =
-                is_ending || matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Busy);
+                is_ending || matches!(error.kind(), ErrorKind::NoConnection | ErrorKind::Busy);
             if !(may_pass && has_seen_server) || wait.left(lease_clock()) == 0 {
                 return Err(error.into());
             }

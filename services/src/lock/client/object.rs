@@ -10,6 +10,7 @@ use crate::rpc::clock;
 /// A number that a server keeps under a name, until it is removed or that server ends. Each call is
 /// one round trip, is atomic, and is done at most once.
 ///
+/// # Errors
 /// Every call can fail with [`NoObject`](crate::lock::Error::NoObject) or
 /// [`Call`](crate::lock::Error::Call).
 #[derive(Clone)]

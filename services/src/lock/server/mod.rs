@@ -70,8 +70,9 @@ impl Server {
         let recovery = Duration::from_nanos(ledger.longest_lease());
         let make = move || Desk::new(ledger, shard, clock::nanoseconds(max_lease));
         // Each request that waits has a place in its client's window.
-        let limits =
-            rpc::Config::new().window(rpc::wire::LARGEST_WINDOW).capacity(table::MOST_IN_ALL);
+        let limits = rpc::Config::new()
+            .max_calls_per_client(rpc::wire::LARGEST_WINDOW)
+            .max_calls_per_thread(table::MOST_IN_ALL);
         let server = rpc::Server::launch(site, wire::SERVICE, &limits, [make].into_iter())?;
         Ok(Self { server, recovery })
     }

@@ -117,6 +117,7 @@ pub struct LendingCall<R, I, O> {
 
 impl<R, I, O> LendingCall<R, I, O> {
     /// Blocks until the reply has come, or the deadline.
+    #[must_use = "the call may have failed"]
     pub fn wait(self) -> (Result<R>, I, O) {
         let result = self.call.wait();
         let (input, output) = self.buffers.expect(OVER);

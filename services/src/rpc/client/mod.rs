@@ -26,7 +26,7 @@ const LARGEST_KEPT: usize = 64 << 10;
 /// Calls one server. Any number of threads and tasks can use it, or clones of it, at once.
 ///
 /// Calls are sent in the order of their start, each at most once. After the connection has ended,
-/// the next call makes a new one, and fails as [`Unreachable`](ErrorKind::Unreachable) if it cannot.
+/// the next call makes a new one, and fails as [`NoConnection`](ErrorKind::NoConnection) if it cannot.
 ///
 /// | | Typed | Raw bytes |
 /// | --- | --- | --- |
@@ -154,8 +154,9 @@ impl Client {
         result.map_err(|error| error.of_call(method, self.server()))
     }
 
-    /// Makes a one-way call, and returns once it has been sent. It blocks only while the window is
-    /// full or there is no connection. The handler runs even if this client ends first.
+    /// Makes a one-way call, and returns once it has been sent. It blocks only while this client has
+    /// [too many calls](super::Config::max_calls_per_client) or no connection. The handler runs even
+    /// if this client ends first.
     ///
     /// # Errors
     /// Only those that show at this end. Nobody learns of a failure at the server.

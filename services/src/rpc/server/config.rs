@@ -40,29 +40,29 @@ impl Config {
 
     /// How many unanswered calls a client may have, up to 4,096. Its later ones wait at its end. The
     /// default is 128.
-    pub fn window(self, window: usize) -> Self {
-        Self { window, ..self }
+    pub fn max_calls_per_client(self, calls: usize) -> Self {
+        Self { window: calls, ..self }
     }
 
     /// How many unanswered calls a polling thread may have. Beyond it, a client that has any is told
     /// that the server is [`Busy`](crate::rpc::ErrorKind::Busy). The default is 65,536.
-    pub fn capacity(self, capacity: usize) -> Self {
-        Self { capacity, ..self }
+    pub fn max_calls_per_thread(self, calls: usize) -> Self {
+        Self { capacity: calls, ..self }
     }
 
     /// The longest argument or reply that rides in a message, up to 1 GiB. What is lent has no
     /// limit. The default is 1 MiB.
-    pub fn max_message(self, max_message: usize) -> Self {
-        Self { max_message, ..self }
+    pub fn max_message_bytes(self, bytes: usize) -> Self {
+        Self { max_message: bytes, ..self }
     }
 
     pub(super) fn check(&self) -> Result<Terms> {
         for (name, value, most) in [
             ("threads", self.threads, 256),
             ("workers", self.workers.unwrap_or(1), 4096),
-            ("window", self.window, LARGEST_WINDOW),
-            ("capacity", self.capacity, 1 << 30),
-            ("max_message", self.max_message, 1 << 30),
+            ("max_calls_per_client", self.window, LARGEST_WINDOW),
+            ("max_calls_per_thread", self.capacity, 1 << 30),
+            ("max_message_bytes", self.max_message, 1 << 30),
         ] {
             if !(1..=most).contains(&value) {
                 let cause = format!("a server's {name} is {value}; give from 1 to {most}");

@@ -62,12 +62,12 @@ impl Request {
     }
 
     /// How many bytes the client has lent to [`pull`](Self::pull) from.
-    pub fn input_len(&self) -> usize {
+    pub fn input_bytes(&self) -> usize {
         self.arrival.lent[0] as usize
     }
 
     /// How many it has lent to [`push`](Self::push) to.
-    pub fn output_len(&self) -> usize {
+    pub fn output_bytes(&self) -> usize {
         self.arrival.lent[1] as usize
     }
 
@@ -108,6 +108,9 @@ impl Request {
     }
 
     /// Ends once it [is cancelled](Self::is_cancelled). Only one task at a time can await this.
+    ///
+    /// # Cancel safety
+    /// Dropping the future changes nothing.
     pub async fn cancelled(&self) {
         std::future::poll_fn(|context| {
             match self.with(|_, sessions| sessions.ending_of(self.key(), Some(context.waker()))) {

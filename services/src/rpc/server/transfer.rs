@@ -65,8 +65,8 @@ impl Request {
         buffer: B,
     ) -> Transfer<'_, B> {
         let (name, len) = match direction {
-            Direction::Pull => ("input", self.input_len()),
-            Direction::Push => ("output", self.output_len()),
+            Direction::Pull => ("input", self.input_bytes()),
+            Direction::Push => ("output", self.output_bytes()),
         };
         let state = if offset.checked_add(span.len()).is_none_or(|end| end > len) {
             let cause = format!(
@@ -145,6 +145,7 @@ const OVER: &str = "a transfer was used after it had given its result";
 
 impl<B> Transfer<'_, B> {
     /// Blocks until it is over.
+    #[must_use = "the transfer may have failed"]
     pub fn wait(mut self) -> (Result<()>, B) {
         struct Unpark(Thread);
         impl Wake for Unpark {

@@ -473,7 +473,7 @@ impl Calls {
             Ok(Some((line, terms))) => (self.line, self.terms) = (Some(line), terms),
             Ok(None) => {}
             Err(cause) => {
-                let error = Error::before_running(ErrorKind::Unreachable, cause);
+                let error = Error::before_running(ErrorKind::NoConnection, cause);
                 while let Some(key) = self.queued.pop_front() {
                     self.settle(key, Err(error.clone()));
                 }

@@ -295,7 +295,7 @@ impl Sessions {
 
 pub(super) fn cause_of(kind: ErrorKind) -> &'static str {
     match kind {
-        ErrorKind::Busy => "the server is full; try again later, or raise its capacity",
+        ErrorKind::Busy => "the server is full; try again later, or raise its max_calls_per_thread",
         ErrorKind::ShuttingDown => "the server is shutting down",
         ErrorKind::Timeout => "its deadline has passed at the server",
         ErrorKind::Cancelled => "the client has cancelled it",
