@@ -171,7 +171,7 @@ impl Request {
         }
         let cause = format!(
             "its reply has {len} bytes, and the server's limit is {limit}; \
-             push it to lent memory, or raise the server's max_message"
+             push it to lent memory, or raise the server's max_message_bytes"
         );
         self.reject(&Error::after_running(ErrorKind::TooLarge, cause));
     }

@@ -227,7 +227,7 @@ impl Calls {
         let limit = self.terms.max_message as usize;
         let cause = format!(
             "its argument has {len} bytes, and the server's limit is {limit}; \
-             lend it, or raise the server's max_message"
+             lend it, or raise the server's max_message_bytes"
         );
         let error = match len > limit {
             true => Error::before_running(ErrorKind::TooLarge, cause),
