@@ -227,7 +227,7 @@ impl Calls {
         let limit = self.terms.max_message as usize;
         let cause = format!(
             "its argument has {len} bytes, and the server's limit is {limit}; \
-             lend it, or raise the server's max_message"
+             lend it, or raise the server's max_message_bytes"
         );
         let error = match len > limit {
             true => Error::before_running(ErrorKind::TooLarge, cause),
@@ -473,7 +473,7 @@ impl Calls {
             Ok(Some((line, terms))) => (self.line, self.terms) = (Some(line), terms),
             Ok(None) => {}
             Err(cause) => {
-                let error = Error::before_running(ErrorKind::Unreachable, cause);
+                let error = Error::before_running(ErrorKind::NoConnection, cause);
                 while let Some(key) = self.queued.pop_front() {
                     self.settle(key, Err(error.clone()));
                 }
