@@ -18,7 +18,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-use weftlink_services::rpc::resolve;
+use weftlink_services::resolve;
 use weftlink_services::stream::buffer_setting;
 pub use weftlink_services::stream::{Listener, Stream};
 

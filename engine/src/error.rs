@@ -58,7 +58,7 @@ impl StartUpError {
 }
 
 /// Everything that can go wrong, with the value or the rank at fault.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A call named a rank that does not exist.
@@ -205,7 +205,10 @@ pub enum Error {
     },
 
     /// No backend of this build has that name.
-    #[error("there is no backend named {name:?}; this build has: {}", known.join(", "))]
+    #[error(
+        "there is no backend named {name:?}; this build has: {}. Each is a feature of the crate",
+        known.join(", ")
+    )]
     #[non_exhaustive]
     UnknownBackend {
         /// The name that was asked for.
@@ -239,6 +242,13 @@ pub enum Error {
     /// The system or a device refused.
     #[error(transparent)]
     System(#[from] weftlink_transport::Error),
+}
+
+/// The same as `Display`, so that `unwrap` and `main` show the cause and the remedy.
+impl fmt::Debug for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
 }
 
 impl Error {

@@ -30,7 +30,7 @@ pub use domain::{Domain, Offer};
 pub use endpoint::{
     Borrowed, Claim, Combine, Config, Connection, Counters, Decision, Endpoint, Envelope,
     GpuDirect, History, Lent, Outcome, PastCall, PeerId, RailCounters, RawBuffer, Registration,
-    Selector, Sink, Ticket, Vote,
+    Selector, Sink, Ticket,
 };
 pub use environment::Environment;
 pub use error::{Error, PeerName, Result, StartUpError};
@@ -42,3 +42,4 @@ pub use shared::{Guard, Progress, SharedEndpoint, Task, interruptible};
 pub use tuning_file::TuningFile;
 pub use weftlink_memory::device::Vendor;
 pub use window::{Window, WindowBuilder};
+pub use wire::Vote;

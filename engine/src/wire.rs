@@ -206,12 +206,24 @@ impl Standing {
     pub(crate) const ENDED: u32 = 3;
 }
 
+/// One member's word, or all together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Vote {
+    /// The result has the bits that every vote has.
+    pub all: u64,
+    /// The result has the bits that any vote has.
+    pub any: u64,
+    /// The result is the greatest.
+    pub greatest: u64,
+}
+
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Motion {
     /// 0 for a vote, and otherwise one more than the rank that has proposed it.
     pub(crate) ballot: u64,
-    pub(crate) vote: crate::Vote,
+    pub(crate) vote: Vote,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -10,6 +10,26 @@ use weftlink_memory::device::{DeviceBuffer, DeviceSlice, DeviceSliceMut, Gpu};
 
 use crate::view::{Source, Target};
 
+/// One rank's tokens, of which there may be none, and their experts.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch<'a, T> {
+    pub(crate) tokens: Input<'a, T>,
+    pub(crate) choices: Input<'a, i32>,
+    pub(crate) weights: Input<'a, f32>,
+}
+
+impl<'a, T> Batch<'a, T> {
+    /// Each token has `hidden` elements, `top_k` choices and `top_k` weights. A choice is an expert,
+    /// or [`MASKED`](crate::MASKED). An expert that a token chooses twice gets it twice.
+    pub fn new(
+        tokens: impl Into<Input<'a, T>>,
+        choices: impl Into<Input<'a, i32>>,
+        weights: impl Into<Input<'a, f32>>,
+    ) -> Self {
+        Self { tokens: tokens.into(), choices: choices.into(), weights: weights.into() }
+    }
+}
+
 /// Elements that a call reads: a reference to a slice, an array, a [`Vec`], a [`SharedBuffer`] or
 /// a [`DeviceBuffer`], or a [`DeviceSlice`].
 #[derive(Clone, Copy, Debug)]

@@ -4,6 +4,7 @@
 //! `dispatch` and `combine` put the three together, on bytes, and `dispatcher` is their typed face.
 
 mod buffers;
+mod build;
 mod combine;
 mod config;
 mod dispatch;
@@ -15,7 +16,7 @@ mod shape;
 mod state;
 mod view;
 
-pub use buffers::{Input, Output};
+pub use buffers::{Batch, Input, Output};
 pub use config::{Config, Float, Mode, Quantisation};
-pub use dispatcher::{Batch, Dispatcher};
+pub use dispatcher::Dispatcher;
 pub use route::{MASKED, Origin, Route};

@@ -30,11 +30,18 @@ pub enum ErrorKind {
 }
 
 /// A transport's failure: a kind, and a message that names the cause and the remedy.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
+}
+
+/// The same as `Display`, so that `unwrap` and `main` show the cause and the remedy.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, formatter)
+    }
 }
 
 impl Error {

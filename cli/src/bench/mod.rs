@@ -30,6 +30,9 @@ use self::workloads::Pair;
 use crate::error::{Error, Result};
 use crate::job::JobArguments;
 
+/// That of every benchmark's JSON.
+const FORMAT_VERSION: u32 = 1;
+
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub(crate) struct Bench {

@@ -11,9 +11,6 @@ use super::measure::{BATCHES, Measurement};
 use crate::error::Result;
 use crate::output::{Output, count_of};
 
-/// Raise it when a field is removed or changes its meaning.
-const FORMAT_VERSION: u32 = 1;
-
 #[derive(Serialize)]
 struct Document {
     format_version: u32,
@@ -53,7 +50,7 @@ impl Results {
         json: bool,
     ) -> Self {
         let document = Document {
-            format_version: FORMAT_VERSION,
+            format_version: crate::bench::FORMAT_VERSION,
             weftlink_version: env!("CARGO_PKG_VERSION"),
             benchmark: benchmark.name,
             ranks: world.size(),

@@ -154,7 +154,7 @@ fn any_layout(random: &mut fastrand::Rng, dimensions: usize, pool: &[usize]) -> 
 
 #[test]
 fn any_layout_becomes_any_other() {
-    let cases = if std::env::var_os("WEFTLINK_TEST_LONG").is_some() { 300_000 } else { 3000 };
+    let cases = if super::tests::is_long_run() { 300_000 } else { 3000 };
     for seed in 0..cases {
         let random = &mut fastrand::Rng::with_seed(seed);
         let shape = Vec::from_iter((0..random.usize(..=3)).map(|_| random.usize(..=7)));

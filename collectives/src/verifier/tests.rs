@@ -8,7 +8,7 @@ use crate::{Hosts, Kind};
 
 const ELEMENT: usize = 3;
 
-fn is_long_run() -> bool {
+pub(super) fn is_long_run() -> bool {
     std::env::var_os("WEFTLINK_TEST_LONG").is_some_and(|value| !value.is_empty() && value != "0")
 }
 

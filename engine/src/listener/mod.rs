@@ -8,9 +8,11 @@
 //! A service has a socket that its clients know, and no ticket. Its name stands in for the key, so
 //! the shared secret alone keeps strangers out.
 
+mod connector;
 mod exchange;
 #[cfg(all(any(test, fuzzing), not(loom)))]
 pub(crate) mod fuzz;
+mod linking;
 mod ticket;
 
 use std::collections::VecDeque;
@@ -22,7 +24,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use weftlink_bootstrap::{Secret, random_bytes};
 
-use self::exchange::{Line, Seal, Speaker, WRONG_SECRET, is_passing, was_dropped};
+pub use self::connector::Connector;
+use self::exchange::{Line, Seal, Speaker, is_passing};
+use self::linking::Linking;
 pub use self::ticket::ListenerTicket;
 use crate::endpoint::Key;
 use crate::wire::{self, Nonce};
@@ -33,8 +37,6 @@ use crate::{Connection, Endpoint, Error, Result, SharedEndpoint};
 const MAX_STRANGERS: usize = 64;
 const CROWDED_PATIENCE: Duration = Duration::from_millis(100);
 const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
-/// A connector that is polled too seldom is taken for a stranger, and calls again.
-const MAX_REDIALS: u32 = 16;
 
 /// Accepts any number of connections from those that have its [`ticket`](Self::ticket).
 ///
@@ -56,28 +58,6 @@ struct Stranger {
     since: Instant,
 }
 
-/// A connection whose ends know each other, and wait for a link.
-struct Linking {
-    line: Line,
-    connection: Connection,
-    since: Instant,
-}
-
-/// Connects to a [`Listener`], without blocking.
-pub struct Connector {
-    endpoint: SharedEndpoint,
-    seal: Seal,
-    timeout: Duration,
-    step: Step,
-    redials: u32,
-}
-
-enum Step {
-    Calling { line: Line, card: Option<(u32, Nonce)>, since: Instant },
-    Linking(Linking),
-    Over,
-}
-
 fn system(action: impl Display, cause: std::io::Error) -> Error {
     weftlink_transport::Error::system(action, cause).into()
 }
@@ -86,29 +66,6 @@ fn key_of_service(endpoint: &SharedEndpoint, service: &str) -> Result<Key> {
     let no_secret = || Error::Argument(format!("{service} needs a secret; set WEFTLINK_SECRET"));
     endpoint.lock().shared_secret().ok_or_else(no_secret)?;
     Ok(Secret::from_key(&[0; _]).sign(&[b"weftlink service", &[wire::VERSION], service.as_bytes()]))
-}
-
-impl Linking {
-    fn is_done(&mut self, endpoint: &SharedEndpoint, timeout: Duration) -> Result<bool> {
-        let other_end = self.line.other_end;
-        let is_told = self.line.flush().map_err(|cause| Error::no_connection(other_end, cause))?;
-        let is_linked = endpoint.with(|endpoint| {
-            endpoint.catch_up();
-            endpoint.is_linked(self.connection)
-        });
-        if is_linked.map_err(|cause| Error::no_connection(other_end, cause))? && is_told {
-            return Ok(true);
-        }
-        if self.since.elapsed() > timeout {
-            let waiting_for = format!("a link to the endpoint at {}", other_end.ip());
-            return Err(Error::Timeout { after: timeout, waiting_for, absent: [].into() });
-        }
-        Ok(false)
-    }
-
-    fn abandon(&self, endpoint: &SharedEndpoint) {
-        endpoint.with(|endpoint| endpoint.hang_up(self.connection));
-    }
 }
 
 impl Listener {
@@ -260,128 +217,4 @@ impl Drop for Listener {
         self.callers.iter().for_each(|caller| caller.abandon(&self.endpoint));
         self.endpoint.lock().doors.retain(|door| !Arc::ptr_eq(door, &self.socket));
     }
-}
-
-impl Connector {
-    /// Starts to connect. `timeout` bounds the whole of it.
-    ///
-    /// # Errors
-    /// [`Error::NoConnection`].
-    pub fn new(
-        endpoint: &SharedEndpoint,
-        ticket: &ListenerTicket,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let line = Line::dial(ticket.socket).map_err(|cause| refused(ticket.socket, &cause))?;
-        let seal = Seal::new(&ticket.key, endpoint.lock().shared_secret());
-        let step = Step::Calling { line, card: None, since: Instant::now() };
-        Ok(Self { endpoint: endpoint.clone(), seal, timeout, step, redials: 0 })
-    }
-
-    /// Starts to connect to what [`Listener::of_service`] has made.
-    ///
-    /// # Errors
-    /// [`Error::NoConnection`], or [`Error::Argument`] if the endpoint has no shared secret.
-    pub fn to_service(
-        endpoint: &SharedEndpoint,
-        service: &str,
-        socket: SocketAddr,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let key = key_of_service(endpoint, service)?;
-        let mut connector = Self::new(endpoint, &ListenerTicket { socket, key }, timeout)?;
-        connector.seal.is_public = true;
-        Ok(connector)
-    }
-
-    /// Makes progress without waiting, and gives the connection once it is made, with the
-    /// listener's IP address.
-    ///
-    /// # Errors
-    /// [`Error::NoConnection`], [`Error::Timeout`], or [`Error::StaleRequest`] after the end.
-    pub fn poll(&mut self) -> Result<Option<(Connection, IpAddr)>> {
-        self.advance().inspect_err(|_| self.give_up())
-    }
-
-    fn advance(&mut self) -> Result<Option<(Connection, IpAddr)>> {
-        if let Some(connection) = self.swap_cards()?
-            && let Step::Calling { line, since, .. } = std::mem::replace(&mut self.step, Step::Over)
-        {
-            self.step = Step::Linking(Linking { line, connection, since });
-        }
-        match &mut self.step {
-            Step::Calling { line, since, .. } if since.elapsed() > self.timeout => {
-                let waiting_for = format!("the listener at {} to accept", line.other_end);
-                Err(Error::Timeout { after: self.timeout, waiting_for, absent: [].into() })
-            }
-            Step::Calling { .. } => {
-                self.endpoint.with(Endpoint::catch_up);
-                Ok(None)
-            }
-            Step::Linking(linking) => {
-                let made = (linking.connection, linking.line.other_end.ip());
-                let is_done = linking.is_done(&self.endpoint, self.timeout)?;
-                if is_done {
-                    self.step = Step::Over;
-                }
-                Ok(is_done.then_some(made))
-            }
-            Step::Over => Err(Error::StaleRequest),
-        }
-    }
-
-    fn swap_cards(&mut self) -> Result<Option<Connection>> {
-        let Step::Calling { line, card, .. } = &mut self.step else { return Ok(None) };
-        let listener = line.other_end;
-        let failed = |cause| Error::no_connection(listener, cause);
-        loop {
-            let body = match line.receive() {
-                Ok(Some(body)) => body,
-                Ok(None) => return Ok(None),
-                Err(cause) if was_dropped(&cause) && self.redials < MAX_REDIALS => {
-                    self.redials += 1;
-                    if let Some((context, _)) = card.take() {
-                        self.endpoint.lock().discard_card(context);
-                    }
-                    *line = Line::dial(listener).map_err(|cause| refused(listener, &cause))?;
-                    continue;
-                }
-                Err(cause) => return Err(refused(listener, &cause)),
-            };
-            if let Some((context, nonce)) = *card {
-                if body.is_empty() {
-                    return Err(Error::no_connection(listener, WRONG_SECRET));
-                }
-                let (theirs, _) =
-                    self.seal.read_card(&body, Speaker::Listener, nonce).map_err(failed)?;
-                return Ok(Some(self.endpoint.lock().open_connection(context, theirs)));
-            }
-            let nonces = [self.seal.read_challenge(&body).map_err(failed)?, random_bytes()?];
-            let ours = self.endpoint.lock().new_card();
-            *card = Some((ours.context, nonces[1]));
-            line.queue(&self.seal.card(&ours, Speaker::Connector, nonces));
-        }
-    }
-
-    fn give_up(&mut self) {
-        match std::mem::replace(&mut self.step, Step::Over) {
-            Step::Calling { card: Some((context, _)), .. } => {
-                self.endpoint.lock().discard_card(context);
-            }
-            Step::Linking(linking) => linking.abandon(&self.endpoint),
-            Step::Calling { .. } | Step::Over => {}
-        }
-    }
-}
-
-impl Drop for Connector {
-    fn drop(&mut self) {
-        self.give_up();
-    }
-}
-
-fn refused(listener: SocketAddr, cause: &std::io::Error) -> Error {
-    let remedy = "the listener has been closed, its process has ended or has not been started, \
-                  or that address cannot be reached from here";
-    Error::no_connection(listener, format_args!("{cause}; {remedy}"))
 }

@@ -18,7 +18,8 @@ use weftlink_engine::{Connection, Endpoint, RawBuffer, Ticket};
 
 use crate::requests::MAX_GROUP;
 
-/// The engine's tag for a [`Notice`], which is also the version of its format.
+/// The engine's tag for a [`Notice`]. A change to it needs a new version of the engine's
+/// messages, by which an older peer is refused.
 const NOTICE: u64 = 1;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

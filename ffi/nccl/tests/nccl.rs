@@ -58,7 +58,8 @@ fn host(backend: &str, version: u32) -> Command {
 
 /// Every version in the long run.
 fn sample(versions: &[u32]) -> Vec<u32> {
-    let is_long = std::env::var_os("WEFTLINK_TEST_LONG").is_some_and(|it| it == "1");
+    let is_long =
+        std::env::var_os("WEFTLINK_TEST_LONG").is_some_and(|it| !it.is_empty() && it != "0");
     if is_long { VERSIONS.collect() } else { versions.to_vec() }
 }
 

@@ -49,9 +49,9 @@ impl Agent {
         let Shared { endpoint, timeout, .. } = &*self.shared;
         self.shared.check_process()?;
         let mut connector =
-            self.shared.in_turn(|| Connector::new(endpoint, &ticket.0, *timeout))?;
+            self.shared.turns.take(|| Connector::new(endpoint, &ticket.0, *timeout))?;
         loop {
-            if let Some((connection, _)) = self.shared.in_turn(|| connector.poll())? {
+            if let Some((connection, _)) = self.shared.turns.take(|| connector.poll())? {
                 return self.shared.add_peer(connection, false);
             }
             std::thread::sleep(CONNECT_POLL);

@@ -1,8 +1,6 @@
 //! The agent's thread, and how the program's threads take turns with it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -14,6 +12,8 @@ use super::event::Events;
 use super::peer::Facts;
 use super::session::{GRACE, Session};
 use super::{Event, Peer, lock};
+use crate::turns::Turns;
+use crate::waking::wake;
 
 /// An idle thread looks only when the engine's sleep ends, which is every 50 ms.
 const LOOK_FOR_CALLERS_EVERY: Duration = Duration::from_millis(1);
@@ -27,10 +27,7 @@ pub(super) struct Shared {
     pub(super) events: Arc<Events>,
     pub(super) timeout: Duration,
     generation: u32,
-    /// The endpoint's lock is not fair, so the thread stays away until each turn that has been
-    /// asked for is over.
-    turns_asked: AtomicU64,
-    turns_over: AtomicU64,
+    pub(super) turns: Turns,
 }
 
 impl Shared {
@@ -43,26 +40,12 @@ impl Shared {
             events: Arc::default(),
             timeout,
             generation: fork::watch(),
-            turns_asked: 0.into(),
-            turns_over: 0.into(),
+            turns: Turns::default(),
         }
     }
 
     pub(super) fn check_process(&self) -> Result<()> {
         if self.generation == fork::generation() { Ok(()) } else { Err(Error::Forked) }
-    }
-
-    /// Runs something that takes the endpoint's lock.
-    pub(super) fn in_turn<T>(&self, action: impl FnOnce() -> T) -> T {
-        struct Turn<'a>(&'a AtomicU64);
-        impl Drop for Turn<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_add(1, Relaxed);
-            }
-        }
-        self.turns_asked.fetch_add(1, Relaxed);
-        let _turn = Turn(&self.turns_over);
-        action()
     }
 
     /// Runs `action` under the lock, and has the thread look at what it has done.
@@ -80,7 +63,7 @@ impl Shared {
     pub(super) fn locked<T>(&self, action: impl FnOnce(&mut Endpoint) -> Result<T>) -> Result<T> {
         self.check_process()?;
         // SAFETY: nothing in this crate moves the endpoint.
-        self.in_turn(|| unsafe { self.endpoint.with_endpoint(action) })
+        self.turns.take(|| unsafe { self.endpoint.with_endpoint(action) })
     }
 
     /// Waits for transfers that are being ended, which takes at most their grace. It does the work
@@ -170,7 +153,7 @@ impl Shared {
                     (looked, has_callers) = (now, listener.has_callers());
                     must_accept = has_callers;
                 }
-                let is_wanted = self.turns_asked.load(Relaxed) != self.turns_over.load(Relaxed);
+                let is_wanted = self.turns.is_wanted();
                 // A new wait after each piece of work, or the engine would take it for idleness.
                 (happened || is_wanted || must_accept || is_stopping || has_woken)
                     .then(|| endpoint.progress())
@@ -181,10 +164,7 @@ impl Shared {
             if must_accept {
                 self.accept(&mut listener);
             }
-            let asked = self.turns_asked.load(Relaxed);
-            while self.turns_over.load(Relaxed) < asked {
-                std::thread::yield_now();
-            }
+            self.turns.make_way();
         }
     }
 
@@ -198,8 +178,6 @@ impl Shared {
     }
 
     fn wake(&self) {
-        for waker in self.with(|_, book| Ok(std::mem::take(&mut book.woken))).unwrap_or_default() {
-            catch_unwind(AssertUnwindSafe(|| waker.wake())).unwrap_or_else(std::mem::forget);
-        }
+        wake(self.with(|_, book| Ok(std::mem::take(&mut book.woken))).unwrap_or_default());
     }
 }

@@ -6,7 +6,7 @@ use crate::rpc;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call of the lock service failed. Unless it is [`Call`](Self::Call), nothing was changed.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// Others held the lock until the timeout.
@@ -58,4 +58,11 @@ pub enum Error {
     /// within its lease.
     #[error(transparent)]
     Call(#[from] rpc::Error),
+}
+
+/// The same as `Display`, so that `unwrap` and `main` show the cause and the remedy.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, formatter)
+    }
 }

@@ -36,8 +36,15 @@ pub enum ErrorKind {
 }
 
 /// A call's failure. Its text names the method, the server and the cause.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Error(Box<Details>);
+
+/// The same as `Display`, so that `unwrap` and `main` show the cause and the remedy.
+impl fmt::Debug for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}
 
 #[derive(Clone, Debug)]
 struct Details {

@@ -2,9 +2,6 @@
 
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -13,6 +10,8 @@ use weftlink_transport::fork;
 
 use super::clock::{self, Time};
 use super::{Error, Result};
+use crate::turns::Turns;
+use crate::waking::wake;
 
 /// How long a dropped endpoint goes on with its sends.
 const LAST_SENDS: Duration = Duration::from_secs(2);
@@ -44,18 +43,11 @@ impl Woken {
     }
 }
 
-fn wake(wakers: Vec<Waker>) {
-    for waker in wakers {
-        // The caller may have buffers in flight, and must not be unwound past them.
-        catch_unwind(AssertUnwindSafe(|| waker.wake())).unwrap_or_else(std::mem::forget);
-    }
-}
-
 pub(super) trait State: Send {
     fn woken(&mut self) -> &mut Woken;
 }
 
-/// The lock is not fair, so a thread that polls without end makes way for those that ask.
+/// Whether a thread has to ask for its [turn](Turns).
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Entry {
     Direct,
@@ -67,8 +59,7 @@ pub(super) struct Hub<T> {
     pub(super) endpoint: SharedEndpoint,
     brief: SharedEndpoint,
     state: OfProcess<T>,
-    turns_asked: AtomicU64,
-    turns_given: AtomicU64,
+    pub(super) turns: Turns,
 }
 
 /// A fork may have caught it half changed, so a child neither uses nor drops it.
@@ -94,7 +85,7 @@ impl<T: State> Hub<T> {
         let endpoint = SharedEndpoint::new(endpoint, LAST_SENDS);
         let state = OfProcess { value: ManuallyDrop::new(state.into()), generation: fork::watch() };
         let brief = endpoint.with_timeout(BRIEF);
-        Self { endpoint, brief, state, turns_asked: 0.into(), turns_given: 0.into() }
+        Self { endpoint, brief, state, turns: Turns::default() }
     }
 
     #[inline(always)]
@@ -109,28 +100,7 @@ impl<T: State> Hub<T> {
         }
         // SAFETY: nothing in this crate moves the endpoint.
         let lock = || unsafe { self.endpoint.lock_endpoint() };
-        Ok(if entry == Entry::Direct { lock() } else { self.in_turn(lock) })
-    }
-
-    fn in_turn<R>(&self, action: impl FnOnce() -> R) -> R {
-        self.turns_asked.fetch_add(1, Relaxed);
-        let value = action();
-        self.turns_given.fetch_add(1, Relaxed);
-        value
-    }
-
-    /// Whether the thread that polls should stop, and [make way](Self::make_way).
-    #[inline(always)]
-    pub(super) fn is_wanted(&self) -> bool {
-        self.turns_asked.load(Relaxed) != self.turns_given.load(Relaxed)
-    }
-
-    #[inline(always)]
-    pub(super) fn make_way(&self) {
-        let asked = self.turns_asked.load(Relaxed);
-        while self.turns_given.load(Relaxed) < asked {
-            std::thread::yield_now();
-        }
+        Ok(if entry == Entry::Direct { lock() } else { self.turns.take(lock) })
     }
 
     /// Runs `action` under the lock. It fails only in a forked child.
@@ -183,6 +153,6 @@ impl<T: State> Hub<T> {
     pub(super) fn end_access(&self, tickets: &[Ticket]) {
         // The shorter grace, for a server has other clients.
         let stalled = weftlink_engine::Error::timeout(Duration::ZERO, String::new(), &[]);
-        self.in_turn(|| self.endpoint.cancel_after(tickets, Some(&stalled)));
+        self.turns.take(|| self.endpoint.cancel_after(tickets, Some(&stalled)));
     }
 }

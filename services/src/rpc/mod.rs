@@ -23,17 +23,3 @@ pub(crate) use self::server::{CallKey, Handlers};
 pub use self::server::{
     Config, HandlerError, Request, Responder, RunOn, Server, Service, Site, Transfer,
 };
-
-/// The sockets that `host:port` names, those of IPv4 first.
-#[doc(hidden)]
-pub fn resolve(address: &str) -> weftlink_engine::Result<Vec<std::net::SocketAddr>> {
-    let bad = |cause: &dyn std::fmt::Display| {
-        weftlink_engine::Error::Argument(format!(
-            "{address:?} is no server's address: {cause}; give host:port or [IPv6]:port"
-        ))
-    };
-    let found = std::net::ToSocketAddrs::to_socket_addrs(address.trim());
-    let mut sockets = Vec::from_iter(found.map_err(|cause| bad(&cause))?);
-    sockets.sort_by_key(|socket| socket.is_ipv6());
-    if sockets.is_empty() { Err(bad(&"the name has no address")) } else { Ok(sockets) }
-}

@@ -5,8 +5,8 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{JoinHandle, Thread};
+use std::task::{Context, Poll, Waker};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
@@ -17,6 +17,7 @@ use weftlink_transport::fork;
 
 use super::listener::Door;
 use super::{Change, Mux, StreamId};
+use crate::waking::{unparker, wake};
 
 /// How long a dropped endpoint goes on with its sends.
 const LAST_SENDS: Duration = Duration::from_secs(30);
@@ -110,7 +111,7 @@ impl Core {
         state.take_changes(&mut endpoint);
         let woken = std::mem::take(&mut state.woken);
         drop((endpoint, state));
-        woken.into_iter().for_each(Waker::wake);
+        wake(woken);
         value
     }
 
@@ -168,15 +169,6 @@ impl Core {
 pub(super) struct Hub {
     pub(super) core: Arc<Core>,
     thread: Option<JoinHandle<()>>,
-}
-
-/// Wakes a thread that is in a blocking call.
-struct Unparker(Thread);
-
-impl Wake for Unparker {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
 }
 
 impl Hub {
@@ -245,7 +237,7 @@ impl Hub {
         list: impl Fn(&mut State) -> &mut Vec<Waker>,
     ) -> io::Result<T> {
         thread_local! {
-            static WAKER: Waker = Arc::new(Unparker(std::thread::current())).into();
+            static WAKER: Waker = unparker();
         }
         let mut began = None;
         loop {

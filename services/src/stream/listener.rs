@@ -158,7 +158,7 @@ impl Stream {
         window: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let (endpoint, sockets) = (Hub::share(endpoint), crate::rpc::resolve(listener)?);
+        let (endpoint, sockets) = (Hub::share(endpoint), crate::resolve(listener)?);
         let mut dialled = dial(&endpoint, sockets[0], timeout);
         for &socket in &sockets[1..] {
             dialled = dialled.or_else(|first| dial(&endpoint, socket, timeout).or(Err(first)));

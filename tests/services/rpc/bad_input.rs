@@ -32,7 +32,9 @@ fn a_bad_call_fails_alone() {
         );
         assert_fails!(client.call_raw("zeros", b"1048577", reply), TooLarge, true, "its reply");
         assert_fails!(client.call_raw("mute", &[], reply), Failed, true, "no reply");
-        assert_fails!(client.call(PANICS[0], &()), Panicked, true, "on purpose");
+        for &panic in &PANICS[..3] {
+            assert_fails!(client.call(panic, &()), Panicked, true, "on purpose");
+        }
         for panic in PANICS.repeat(3) {
             assert_fails!(client.call(panic, &()), Panicked, true, "its handler panicked");
         }

@@ -7,9 +7,6 @@ use serde::Serialize;
 use super::{ROUNDS, Shape};
 use crate::output::{Output, count_of};
 
-/// Raise it when a field is removed or changes its meaning.
-const FORMAT_VERSION: u32 = 1;
-
 #[derive(Serialize)]
 pub(super) struct Report {
     format_version: u32,
@@ -46,7 +43,7 @@ impl Report {
     pub(super) fn new(ranks: usize, backend: &str, shape: Shape, results: Vec<Row>) -> Self {
         let contiguous = results[1..].iter().map(|row| row.time_us).fold(f64::INFINITY, f64::min);
         Self {
-            format_version: FORMAT_VERSION,
+            format_version: crate::bench::FORMAT_VERSION,
             weftlink_version: env!("CARGO_PKG_VERSION"),
             benchmark: "kv",
             ranks,

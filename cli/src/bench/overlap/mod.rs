@@ -17,9 +17,6 @@ use crate::error::{Error, Result};
 use crate::job::{JobArguments, Rank};
 use crate::output::{Output, count_of};
 
-/// Raise it when a field is removed or changes its meaning.
-const FORMAT_VERSION: u32 = 1;
-
 #[derive(clap::Args)]
 pub(super) struct Overlap {
     #[command(flatten)]
@@ -93,7 +90,7 @@ impl Overlap {
             .backend(backends)
             .offload(world, server.expect("it is one or the other"))?;
         let mut document = Document {
-            format_version: FORMAT_VERSION,
+            format_version: crate::bench::FORMAT_VERSION,
             weftlink_version: env!("CARGO_PKG_VERSION"),
             benchmark: "overlap",
             ranks: world.size(),

@@ -20,9 +20,6 @@ use crate::error::{Error, Result};
 use crate::job::JobArguments;
 use crate::output::{Output, count_of};
 
-/// Raise it when a field is removed or changes its meaning.
-const FORMAT_VERSION: u32 = 1;
-
 #[derive(clap::Args)]
 pub(super) struct Reshard {
     #[command(flatten)]
@@ -91,7 +88,7 @@ impl Reshard {
             }
         }
         let document = Document {
-            format_version: FORMAT_VERSION,
+            format_version: crate::bench::FORMAT_VERSION,
             weftlink_version: env!("CARGO_PKG_VERSION"),
             benchmark: "reshard",
             conversion: conversion.to_string(),

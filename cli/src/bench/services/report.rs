@@ -5,9 +5,6 @@ use serde::Serialize;
 use super::ROUNDS;
 use crate::output::Output;
 
-/// Raise it when a field is removed or changes its meaning.
-const FORMAT_VERSION: u32 = 1;
-
 #[derive(Serialize)]
 pub(super) struct Report {
     format_version: u32,
@@ -39,7 +36,7 @@ impl Row {
 impl Report {
     pub(super) fn new(benchmark: &'static str, backend: String, results: Vec<Row>) -> Self {
         Self {
-            format_version: FORMAT_VERSION,
+            format_version: crate::bench::FORMAT_VERSION,
             weftlink_version: env!("CARGO_PKG_VERSION"),
             benchmark,
             ranks: 2,

@@ -14,7 +14,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::PeerName;
 use crate::endpoint::{Core, Endpoint, Fault, Members, PeerId};
-use crate::wire::{self, Header, Motion, kind, step};
+use crate::wire::{self, Header, Motion, Vote, kind, step};
 
 /// The smallest payload of any transport.
 const PIECE_BYTES: usize = 1024;
@@ -26,18 +26,6 @@ const MOST_EARLY: usize = 1 << 12;
 /// How many lost ranks one peer's steps may name, in all agreements that have not ended here,
 /// beyond two lists of every peer.
 const MOST_NAMED: usize = 1 << 16;
-
-/// One member's word, or all together.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Vote {
-    /// The result has the bits that every vote has.
-    pub all: u64,
-    /// The result has the bits that any vote has.
-    pub any: u64,
-    /// The result is the greatest.
-    pub greatest: u64,
-}
 
 /// What the members have agreed on.
 #[derive(Clone, Debug)]

@@ -9,7 +9,7 @@ mod history;
 mod roll_call;
 mod snapshot;
 
-pub use self::agreement::{Decision, Vote};
+pub use self::agreement::Decision;
 pub use self::history::{History, PastCall};
 use super::peer::{Peer, State};
 use super::{Core, Endpoint, Fault, PeerId};

@@ -128,12 +128,12 @@ impl Core {
         let must_dial = self.hub.wait(Entry::Direct, deadline, |endpoint, calls| {
             calls.advance(endpoint);
             let must_dial = calls.must_dial();
-            (must_dial || state(calls) != before || self.hub.is_wanted()).then_some(must_dial)
+            (must_dial || state(calls) != before || self.hub.turns.is_wanted()).then_some(must_dial)
         });
         if must_dial.ok()? == Some(true) {
             self.redial(|calls| calls.is_stopping || !calls.has_queued());
         }
-        self.hub.make_way();
+        self.hub.turns.make_way();
         Some(true)
     }
 

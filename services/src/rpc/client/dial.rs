@@ -16,7 +16,7 @@ impl Core {
     /// Tries each of the server's addresses once. Gives `None` as soon as it `is_unwanted`.
     pub(super) fn dial(&self, is_unwanted: &dyn Fn() -> bool) -> Result<Option<(Line, Terms)>> {
         let mut failure = None;
-        for socket in crate::rpc::resolve(&self.server)? {
+        for socket in crate::resolve(&self.server)? {
             match self.dial_at(socket, is_unwanted) {
                 Err(error) => _ = failure.get_or_insert(error),
                 made => return made,

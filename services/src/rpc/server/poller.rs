@@ -119,7 +119,7 @@ impl Poller {
                     sessions.spare.keep(std::mem::replace(&mut request.arrival, arrival).argument);
                     request.is_open = true;
                 }
-                (request.is_open || has_chores || hub.is_wanted()).then_some(has_chores)
+                (request.is_open || has_chores || hub.turns.is_wanted()).then_some(has_chores)
             });
             if request.is_open {
                 answer(&mut request, |request| handlers.handle(request));
@@ -134,8 +134,8 @@ impl Poller {
                     return Some(is_drained);
                 }
             }
-            if hub.is_wanted() {
-                hub.make_way();
+            if hub.turns.is_wanted() {
+                hub.turns.make_way();
                 // Threads that keep asking must not keep the fabric from being polled.
                 hub.with(Entry::Direct, |endpoint, _| endpoint.progress()).ok()?;
             }
@@ -210,11 +210,6 @@ pub(super) fn answer(request: &mut Request, handler: impl FnOnce(&mut Request)) 
     match catch_unwind(AssertUnwindSafe(|| handler(request))) {
         Ok(()) if request.is_open => request.reject_as_unanswered(),
         Ok(()) => {}
-        Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it gave no text");
-            let cause = format_args!("its handler panicked: {text}");
-            request.reject(&Error::after_running(ErrorKind::Panicked, cause));
-        }
+        Err(panic) => request.reject_for_panic(&*panic),
     }
 }

@@ -214,6 +214,16 @@ impl Request {
     }
 }
 
+impl Request {
+    #[cold]
+    pub(super) fn reject_for_panic(&mut self, panic: &dyn std::any::Any) {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it gave no text");
+        let cause = format_args!("its handler panicked: {text}");
+        self.reject(&Error::after_running(ErrorKind::Panicked, cause));
+    }
+}
+
 impl Drop for Request {
     fn drop(&mut self) {
         if self.is_open && std::thread::panicking() {

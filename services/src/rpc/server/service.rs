@@ -1,7 +1,11 @@
 //! A server's methods, and where each runs.
 
+use std::future::poll_fn;
 use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -83,6 +87,7 @@ impl Service {
 
     /// Adds one whose handler is async. The polling thread runs it, and serves other calls while it
     /// awaits a transfer, a call of its own, or anything else that needs no particular runtime.
+    /// Tokio's timers and sockets panic here: use [`deferred`](Self::deferred), and spawn.
     pub fn asynchronous<A: DeserializeOwned + 'static, R: Serialize + 'static>(
         self,
         method: Method<A, R>,
@@ -95,8 +100,10 @@ impl Service {
                 // As a local, it is dropped while a panic unwinds.
                 let mut request = request;
                 if let Some(argument) = decode(&mut request) {
-                    let result = handler(&request, argument).await;
-                    request.reply_with(result);
+                    match catching(async { handler(&request, argument).await }).await {
+                        Ok(result) => request.reply_with(result),
+                        Err(panic) => request.reject_for_panic(&*panic),
+                    }
                 }
             })
         };
@@ -188,4 +195,13 @@ impl Handlers for Dispatcher {
     fn on_task_woken(&mut self, task: usize) {
         self.tasks.resume(task);
     }
+}
+
+async fn catching<T>(future: impl Future<Output = T>) -> std::thread::Result<T> {
+    let mut future = pin!(future);
+    poll_fn(|context| match catch_unwind(AssertUnwindSafe(|| future.as_mut().poll(context))) {
+        Ok(polled) => polled.map(Ok),
+        Err(panic) => Poll::Ready(Err(panic)),
+    })
+    .await
 }

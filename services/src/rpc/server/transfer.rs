@@ -1,9 +1,7 @@
 //! How a handler pulls from its call's input, and pushes to its output.
 
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker, ready};
-use std::thread::Thread;
+use std::task::{Context, Poll, Waker, ready};
 
 use weftlink_engine::{Endpoint, Ticket};
 
@@ -14,6 +12,7 @@ use crate::rpc::clock::{self, NEVER};
 use crate::rpc::hub::Entry;
 use crate::rpc::wire::{self, Header};
 use crate::rpc::{Error, ErrorKind, Readable, Result, Span, Writable};
+use crate::waking::unparker;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Direction {
@@ -147,12 +146,6 @@ impl<B> Transfer<'_, B> {
     /// Blocks until it is over.
     #[must_use = "the transfer may have failed"]
     pub fn wait(mut self) -> (Result<()>, B) {
-        struct Unpark(Thread);
-        impl Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
         let home = &self.request.home;
         if let Some(Ok(index)) = self.state.as_ref().filter(|_| home.entry() == Entry::Direct) {
             // Nobody else polls. The transfer has its own deadline.
@@ -161,7 +154,7 @@ impl<B> Transfer<'_, B> {
                 sessions.transfers.records[*index].result.as_ref().map(drop)
             });
         }
-        let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+        let waker = unparker();
         loop {
             match Pin::new(&mut self).poll(&mut Context::from_waker(&waker)) {
                 Poll::Ready(output) => return output,
