@@ -13,6 +13,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStringExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -116,9 +117,12 @@ pub(crate) fn look_for_daemon() {
 }
 
 fn load_once() {
-    PROBES.get_or_init(|| {
-        load().inspect_err(|cause| log::info!("LTTng cannot trace this process: {cause}")).ok()
-    });
+    let report = |cause| {
+        let log = AssertUnwindSafe(|| log::info!("LTTng cannot trace this process: {cause}"));
+        // The caller may have buffers in flight, and the logger must not unwind it past them.
+        catch_unwind(log).unwrap_or_else(std::mem::forget);
+    };
+    PROBES.get_or_init(|| load().map_err(report).ok());
 }
 
 fn load() -> Result<Probes, Box<dyn Error>> {

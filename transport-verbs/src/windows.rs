@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
-use weftlink_transport::{Error, Result};
+use weftlink_transport::{Error, Result, unwind};
 
 use crate::ibv::{CompletionQueue, Domain, QueuePair, Registration, Window, sys};
 use crate::link::{Link, State};
@@ -117,7 +117,9 @@ impl Windows {
         // SAFETY: the caller's promise, and the binding keeps the registration.
         let posted = unsafe { window.post_bind(queue_pair, registration, range, flags) };
         if posted.is_err() || !self.await_completion() {
-            log::warn!("the RDMA device did not bind a memory window, so registering is slower");
+            unwind::contain(|| {
+                log::warn!("the RDMA device did not bind a memory window, so registering is slower")
+            });
             self.queue_pair = None;
         }
         self.queue_pair.is_some()

@@ -31,6 +31,8 @@ pub mod settings;
 #[doc(hidden)]
 pub mod thread;
 mod transport;
+#[doc(hidden)]
+pub mod unwind;
 
 pub use attributes::{Attributes, Capabilities, CostLine};
 pub use backend::{Backend, Options};

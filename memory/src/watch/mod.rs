@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use rustix::process::{Pid, getpid};
+use weftlink_transport::unwind;
 
 pub(crate) use self::journal::Journal;
 use self::monitor::Monitor;
@@ -57,11 +58,13 @@ impl Process {
     pub(crate) fn watch(&'static self, pages: &Range<usize>) -> bool {
         let start = || {
             Monitor::start(&self.journal).inspect_err(|cause| {
-                log::info!(
-                    "heap buffers are registered for each transfer, because userfaultfd cannot \
-                     watch them: {cause}; use a SharedBuffer, or Linux 5.19 or newer (6.10 on Arm) \
-                     with that call allowed"
-                )
+                unwind::contain(|| {
+                    log::info!(
+                        "heap buffers are registered for each transfer, because userfaultfd cannot \
+                         watch them: {cause}; use a SharedBuffer, or Linux 5.19 or newer (6.10 on \
+                         Arm) with that call allowed"
+                    )
+                })
             })
         };
         let Some(monitor) = self.monitor.get_or_init(|| start().ok()) else { return false };
