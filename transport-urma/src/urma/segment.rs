@@ -123,7 +123,7 @@ impl Slots {
     pub(crate) fn new(context: &Arc<Context>, count: usize) -> Result<Self> {
         let slot_len = context.profile.scheme.message_bytes();
         let (len, rights) = (count * slot_len, ProtFlags::READ | ProtFlags::WRITE);
-        // The kernel pins them for reading, and would pin the zero page for any that is untouched.
+        // They are pinned for reading, and before Linux 6.2 an untouched one is then the zero page.
         let flags = MapFlags::PRIVATE | MapFlags::POPULATE;
         // SAFETY: a new mapping, where the kernel chooses.
         let start = unsafe { rustix::mm::mmap_anonymous(null_mut(), len, rights, flags) }
