@@ -13,7 +13,8 @@ use rustix::thread::{MembarrierCommand, membarrier};
 /// some system-call filters, both sides must use ordinary fences.
 pub fn available() -> bool {
     static AVAILABLE: OnceLock<bool> = OnceLock::new();
-    *AVAILABLE.get_or_init(|| membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok())
+    let register = || membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok();
+    cfg!(miri) || *AVAILABLE.get_or_init(register)
 }
 
 /// The frequent side. It costs no instruction.
@@ -21,14 +22,16 @@ pub fn available() -> bool {
 pub fn light() {
     #[cfg(not(loom))]
     std::sync::atomic::compiler_fence(SeqCst);
-    // Loom checks the protocols against what the kernel promises of the pair.
+    // Loom and Miri check the protocols against what the kernel promises of the pair.
     #[cfg(loom)]
     loom::sync::atomic::fence(SeqCst);
+    #[cfg(miri)]
+    std::sync::atomic::fence(SeqCst);
 }
 
 /// The rare side. It costs microseconds, and returns false if the kernel refused.
 #[must_use]
 pub fn heavy() -> bool {
     light();
-    cfg!(loom) || membarrier(MembarrierCommand::GlobalExpedited).is_ok()
+    cfg!(any(loom, miri)) || membarrier(MembarrierCommand::GlobalExpedited).is_ok()
 }

@@ -21,7 +21,11 @@ impl Default for Producer {
 }
 
 fn payload(number: usize, len: usize) -> Vec<u8> {
-    (0..len).map(|index| (index * 7 + number) as u8).collect()
+    // It repeats anyway, and Miri copies far faster than it counts.
+    let period = Vec::from_iter((0..len.min(256)).map(|index| (index * 7 + number) as u8));
+    let mut bytes = period.repeat(len.div_ceil(256));
+    bytes.truncate(len);
+    bytes
 }
 
 /// Pushes message `number`, if there is room.
@@ -108,7 +112,7 @@ mod real {
     #[test]
     fn messages_cross_threads_whole_while_the_counters_wrap() {
         let mut random = fastrand::Rng::with_seed(1);
-        let lens: Vec<usize> = (0..20_000)
+        let lens: Vec<usize> = (0..if cfg!(miri) { 600 } else { 20_000 })
             .map(|_| match random.u8(..50) {
                 0 => random.usize(MAX_PAYLOAD - 70..=MAX_PAYLOAD),
                 1..5 => random.usize(..5000),
@@ -116,8 +120,10 @@ mod real {
             })
             .collect();
         let ring = Ring::boxed();
-        let start =
-            Position { slots: 0u32.wrapping_sub(9 * SLOTS), bytes: 0u32.wrapping_sub(1 << 20) };
+        // One lap before the wrap is lap 0, in which untouched slots look filled.
+        let (slots, bytes) =
+            if cfg!(miri) { (2 * SLOTS, DATA_BYTES) } else { (9 * SLOTS, 1 << 20) };
+        let start = Position { slots: slots.wrapping_neg(), bytes: u32::wrapping_neg(bytes) };
         start.store(&ring.consumed.0);
         std::thread::scope(|scope| {
             scope.spawn(|| {
