@@ -31,7 +31,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use weftlink_engine::Endpoint;
 #[doc(hidden)]
-pub use weftlink_services::rpc::Span;
+pub use weftlink_services::rpc::Foreign;
 pub use weftlink_services::rpc::{
     Call, Client, Config, Error, ErrorKind, HandlerError, LendingCall, Method, Readable, Request,
     Responder, Result, RunOn, Server, Service, Transfer, Writable,

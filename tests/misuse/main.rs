@@ -75,4 +75,5 @@ cases! {
     collective_buffer_dies_before_its_scope: ["E0597"],
     owned_collective_is_given_a_borrow: ["E0277"],
     persistent_input_is_kept_across_a_start: ["E0499"],
+    lent_buffer_is_named_by_its_span: ["E0277", "E0277"],
 }

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use weftlink::Builder;
-use weftlink::rpc::{Client, Error, ErrorKind, LendingCall, Span};
+use weftlink::rpc::{Client, Error, ErrorKind, Foreign, LendingCall};
 
 pub use self::server::*;
 use crate::arguments::{array, bad, buffer, free, give, required, sized, text};
@@ -22,7 +22,7 @@ pub struct weftlink_rpc_client(Client);
 
 /// A remote call that is under way.
 pub struct weftlink_rpc_pending {
-    call: LendingCall<Vec<u8>, Span, Span>,
+    call: LendingCall<Vec<u8>, Foreign, Foreign>,
     /// Once a test has found it.
     result: Option<Result<Vec<u8>, Error>>,
 }
@@ -98,9 +98,9 @@ pub(crate) unsafe fn builder_of(options: *const weftlink_options) -> Result<Buil
 
 /// # Safety
 /// The memory stays valid for as long as the span is used.
-unsafe fn span(name: &str, start: *const c_void, bytes: usize) -> Result<Span, Failed> {
+unsafe fn span(name: &str, start: *const c_void, bytes: usize) -> Result<Foreign, Failed> {
     // SAFETY: the caller's promise.
-    Ok(unsafe { Span::detect(buffer(name, start, bytes)?) }?)
+    Ok(unsafe { Foreign::detect(buffer(name, start, bytes)?) }?)
 }
 
 /// An invocation that has been checked.
@@ -108,7 +108,7 @@ struct Checked<'a> {
     client: std::borrow::Cow<'a, Client>,
     method: &'a str,
     argument: &'a [u8],
-    lent: Option<[Span; 2]>,
+    lent: Option<[Foreign; 2]>,
 }
 
 /// # Safety

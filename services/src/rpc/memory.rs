@@ -9,7 +9,8 @@ use weftlink_memory::SharedBuffer;
 use weftlink_memory::device::{DeviceBuffer, DeviceSlice, DeviceSliceMut, Gpu};
 
 /// Some bytes, of the host or of a GPU.
-#[doc(hidden)]
+///
+/// It is neither [`Readable`] nor [`Writable`]: generic code can get one, and keep it for ever.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     gpu: Option<Gpu>,
@@ -22,15 +23,6 @@ unsafe impl Send for Span {}
 impl Span {
     pub(super) const EMPTY: Self =
         Self { gpu: None, bytes: slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0) };
-
-    /// For C.
-    ///
-    /// # Safety
-    /// The bytes stay valid, and otherwise unused, for as long as a call or a transfer has it.
-    pub unsafe fn detect(bytes: *mut [u8]) -> weftlink_transport::Result<Self> {
-        let gpu = if bytes.is_empty() { None } else { Gpu::holding(bytes.cast())? };
-        Ok(Self { gpu, bytes })
-    }
 
     fn of<T>(gpu: Option<Gpu>, start: *const T, len: usize) -> Self {
         Self { gpu, bytes: slice_from_raw_parts_mut(start.cast_mut().cast(), len * size_of::<T>()) }
@@ -49,6 +41,20 @@ impl Span {
         offset.checked_add(len).filter(|&end| end <= self.len() as u64)?;
         let start = self.bytes.cast::<u8>().wrapping_add(offset as usize);
         Some(Self::of(self.gpu, start, len as usize).whole())
+    }
+}
+
+/// Memory that C lends.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Foreign(Span);
+
+impl Foreign {
+    /// # Safety
+    /// The bytes stay valid, and otherwise unused, for as long as a call or a transfer has it.
+    pub unsafe fn detect(bytes: *mut [u8]) -> weftlink_transport::Result<Self> {
+        let gpu = if bytes.is_empty() { None } else { Gpu::holding(bytes.cast())? };
+        Ok(Self(Span { gpu, bytes }))
     }
 }
 
@@ -122,14 +128,14 @@ impl sealed::Writable for () {
     }
 }
 
-impl sealed::Readable for Span {
+impl sealed::Readable for Foreign {
     fn span(&self) -> Span {
-        *self
+        self.0
     }
 }
 
-impl sealed::Writable for Span {
+impl sealed::Writable for Foreign {
     fn span_mut(&mut self) -> Span {
-        *self
+        self.0
     }
 }
