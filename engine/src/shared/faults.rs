@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use weftlink_transport::fork;
+use weftlink_transport::{fork, unwind};
 
 use super::lock::BiasedLock;
 use super::{Guard, Inner, SharedEndpoint, State, interruption};
@@ -61,8 +61,8 @@ impl Inner {
 
 fn log_record(written: Result<PathBuf>) {
     match written {
-        Ok(path) => log::info!("wrote a flight record to {}", path.display()),
-        Err(Error::System(cause)) => log::warn!("{cause}"),
+        Ok(path) => unwind::contain(|| log::info!("wrote a flight record to {}", path.display())),
+        Err(Error::System(cause)) => unwind::contain(|| log::warn!("{cause}")),
         Err(_) => {}
     }
 }

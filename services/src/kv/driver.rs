@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use weftlink_engine::{Connection, Endpoint, Error, Listener, Result, SharedEndpoint};
-use weftlink_transport::fork;
+use weftlink_transport::{fork, unwind};
 
 use super::book::Book;
 use super::event::Events;
@@ -100,7 +100,7 @@ impl Shared {
                 generation: self.generation,
                 loss: OnceLock::new(),
             }));
-            log::info!("connected with {peer:?}");
+            unwind::contain(|| log::info!("connected with {peer:?}"));
             if has_called {
                 self.events.add(Event::Connected(peer.clone()));
             }

@@ -1,8 +1,9 @@
 //! What the engine has logged on this thread.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 thread_local!(static LINES: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) });
+thread_local!(static IS_FAULTY: Cell<bool> = const { Cell::new(false) });
 
 struct Journal;
 
@@ -13,6 +14,9 @@ impl log::Log for Journal {
 
     fn log(&self, record: &log::Record<'_>) {
         LINES.with_borrow_mut(|lines| lines.push(record.args().to_string()));
+        if IS_FAULTY.get() {
+            std::panic::resume_unwind(Box::new(()));
+        }
     }
 
     fn flush(&self) {}
@@ -23,6 +27,12 @@ pub(super) fn start() {
     let _ = log::set_logger(&Journal);
     log::set_max_level(log::LevelFilter::Warn);
     LINES.take();
+    IS_FAULTY.take();
+}
+
+/// The logger panics after each line of this thread's.
+pub(super) fn make_faulty() {
+    IS_FAULTY.set(true);
 }
 
 pub(super) fn lines() -> Vec<String> {

@@ -129,6 +129,20 @@ fn each_rail_counts_its_traffic_and_its_failures() {
 }
 
 #[test]
+fn a_logger_that_panics_unwinds_no_call() {
+    let (mut nodes, cables) = pair_in_use(SHM, &[]);
+    journal::make_faulty();
+    cables[0][1].set(Condition::Down);
+    eventually(|| {
+        assert_ranks_can_send(&mut nodes, 0, 1, 1 << 20);
+        nodes.iter_mut().for_each(Node::free_buffers);
+        (journal::count("has failed") > 0).then_some(())
+    });
+    cables[0][1].set(Condition::Up);
+    drive_until(&nodes, || journal::count("is in use again") > 0);
+}
+
+#[test]
 fn a_transfer_survives_each_fault_of_each_rail_at_either_end() {
     let faults = [Condition::Down, Condition::Silent];
     for (fabric, fault) in BOTH_WAYS.into_iter().flat_map(|fabric| faults.map(|it| (fabric, it))) {

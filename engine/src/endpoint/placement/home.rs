@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use std::os::fd::AsFd;
 
 use weftlink_memory::device::{DmaBuf, Gpu, Way};
-use weftlink_transport::{Access, Error, ErrorKind, Key, Memory, MemoryKind, RegionId, Result};
+use weftlink_transport::{
+    Access, Error, ErrorKind, Key, Memory, MemoryKind, RegionId, Result, unwind,
+};
 
 use crate::endpoint::PeerId;
 use crate::endpoint::lane::Lane;
@@ -99,7 +101,7 @@ impl Home {
         let Some(gpu) = self.gpu else { return attempt(false).ok() };
         let found = attempt(true).or_else(|first| attempt(false).map_err(|second| (first, second)));
         let (len, device) = (self.memory.len(), &lane.reach.device);
-        match &found {
+        unwind::contain(|| match &found {
             Ok(OnLane { is_dma_buf, .. }) => {
                 let way = if *is_dma_buf { Way::DmaBuf } else { Way::PeerMemory };
                 log::debug!("{len} bytes of {gpu:?} go to {device} {way}");
@@ -109,7 +111,7 @@ impl Home {
                  As peer memory: {peer_memory}",
                 Way::Staged
             ),
-        }
+        });
         found.ok()
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use weftlink_memory::device::{Gpu, NicAbilities, Sysfs, Vendor, Way};
 use weftlink_transport::settings::{SettingError, Settings, parse_switch};
-use weftlink_transport::{Access, Capabilities, MemoryKind, Transport};
+use weftlink_transport::{Access, Capabilities, MemoryKind, Transport, unwind};
 
 use crate::endpoint::Endpoint;
 use crate::endpoint::lane::{LOOPBACK, Lane};
@@ -82,7 +82,9 @@ impl Lane {
         }
         let obstacles = Sysfs::default().layout_obstacles(gpu.info(), device);
         for obstacle in &obstacles {
-            log::info!("between {gpu:?} and {device}, memory is {}: {obstacle}", Way::Staged);
+            unwind::contain(|| {
+                log::info!("between {gpu:?} and {device}, memory is {}: {obstacle}", Way::Staged)
+            });
         }
         layouts.push((gpu, obstacles.is_empty()));
         obstacles.is_empty()

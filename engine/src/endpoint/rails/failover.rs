@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use weftlink_transport::unwind;
+
 use super::Rail;
 use crate::PeerName;
 
@@ -27,7 +29,9 @@ impl Rail {
         if let Some(News { cause, place, .. }) = self.news.take()
             && !std::mem::replace(&mut self.is_logged_down, true)
         {
-            log::warn!("the rail to {peer} {cause}; the other rails take its work");
+            unwind::contain(|| {
+                log::warn!("the rail to {peer} {cause}; the other rails take its work")
+            });
             self.tally.failures += 1;
             if trace::is_on() {
                 tracer.rail_failure(peer, place, &format!("the rail to {peer} {cause}"));
@@ -55,7 +59,9 @@ impl Core {
         (rails.is_established, rails.watch.has_asked) = (true, false);
         rails.choose_main();
         if is_back {
-            log::warn!("the rail to {name} through {} is in use again", self.devices[lane]);
+            unwind::contain(|| {
+                log::warn!("the rail to {name} through {} is in use again", self.devices[lane])
+            });
         }
         self.peers[id].follow_main_rail();
         self.activate(id);

@@ -17,6 +17,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use weftlink_engine::{Connection, Endpoint, Error};
+use weftlink_transport::unwind;
 
 pub(super) use self::ending::GRACE;
 pub(super) use self::exchange::Exchange;
@@ -161,7 +162,7 @@ impl Session {
         if !self.is_closing() {
             self.closing_since = Some(Instant::now());
             self.fail_all(endpoint, &error, |_| true);
-            log::info!("disconnected from {:?}: {error}", self.peer);
+            unwind::contain(|| log::info!("disconnected from {:?}: {error}", self.peer));
             self.peer.0.loss.get_or_init(|| error);
         }
     }

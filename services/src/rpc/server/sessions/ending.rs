@@ -1,6 +1,7 @@
 //! The end of calls that nobody wants any more, and of clients.
 
 use weftlink_engine::{Endpoint, PeerId};
+use weftlink_transport::unwind;
 
 use super::{CallKey, Open, Sessions, Stage, cause_of};
 use crate::rpc::wire::Header;
@@ -49,7 +50,7 @@ impl Sessions {
 
     #[cold]
     pub(super) fn expel(&mut self, endpoint: &mut Endpoint, peer: PeerId, cause: &str) {
-        log::warn!("a server disconnects {}: {cause}", endpoint.name(peer));
+        unwind::contain(|| log::warn!("a server disconnects {}: {cause}", endpoint.name(peer)));
         self.close(endpoint, peer);
     }
 
