@@ -9,7 +9,7 @@ STAGE := $(TARGET_DIR)/stage
 # Tests make jobs fail, and their flight records are not the user's.
 export XDG_STATE_HOME := $(TARGET_DIR)/tmp/state
 
-.PHONY: help demo install uninstall events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-hosts test-rails test-sockets test-ofi test-verbs test-valgrind compare compare-nccl compare-services compare-sockets
+.PHONY: help demo install uninstall events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-docs test-hosts test-rails test-sockets test-ofi test-verbs test-valgrind compare compare-nccl compare-services compare-sockets
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
@@ -34,7 +34,7 @@ header: ## generate ffi/c/include/weftlink.h again
 test: ## the lints, and a sample of every kind of test
 	scripts/side-by-side 'test-programs lint test-example' 'test-install test-loom test-aarch64'
 	scripts/side-by-side 'test-rust test-valgrind test-hosts test-sockets' \
-		'test-launchers test-python test-tracing test-mpi test-rails test-ofi'
+		'test-launchers test-python test-tracing test-docs test-mpi test-rails test-ofi'
 	scripts/side-by-side 'test-verbs'
 
 test-long: export WEFTLINK_TEST_LONG = 1
@@ -78,6 +78,9 @@ test-launchers: test-programs ## jobs under real mpirun, mpiexec, torchrun and S
 
 test-python: test-programs ## the Python package, under real PyTorch
 	scripts/test-python "$(TARGET_DIR)/debug"
+
+test-docs: test-programs ## the commands and programs in the README and docs/
+	scripts/test-docs "$(TARGET_DIR)/debug"
 
 test-hosts: test-programs ## jobs on several hosts in network namespaces, in containers, and of 256 ranks
 	scripts/test-hosts "$(TARGET_DIR)/debug"

@@ -10,12 +10,13 @@ use crate::handshake::{Tag, VERSION};
 use crate::wire::{put_ip, take_ip};
 use crate::{Error, random_bytes, socket};
 
-/// Who has to be able to call the root.
+/// Who has to be able to call a listener: a job's rank 0, or a KV-cache agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reach {
-    /// The whole job is on this host, so it listens on loopback alone.
+    /// Every caller is on this host, so it listens on loopback alone.
     ThisHost,
-    /// It listens on every address of this host, until the job has started.
+    /// Callers may be on other hosts. Rank 0 listens on every address, until the job has started.
     AnyHost,
 }
 

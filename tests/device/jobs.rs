@@ -188,10 +188,11 @@ fn every_form_of_a_collective_takes_device_memory() {
         let mut persistent =
             world.persistent(&sum, (data, DeviceBuffer::<u32>::zeroed(gpu, 2)?))?;
         assert!(
-            matches!(persistent.input(), Err(Error::Argument(_))) && persistent.output().is_err()
+            matches!(persistent.input_mut(), Err(Error::Argument(_)))
+                && persistent.output().is_err()
         );
         for value in [5, 7] {
-            persistent.device_input()?.copy_from(&[value; 2])?;
+            persistent.device_input_mut()?.copy_from(&[value; 2])?;
             persistent.start()?;
             persistent.wait()?;
             assert_eq!(persistent.device_output()?.to_vec()?, [3 * value; 2]);

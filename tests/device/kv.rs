@@ -27,8 +27,11 @@ fn layout(heads: std::ops::Range<usize>, order: Order) -> Layout {
 }
 
 fn allocate(agent: &Agent, gpu: Option<Gpu>, layout: &Layout) -> Pool {
-    gpu.map_or_else(|| agent.allocate("pool", layout), |it| agent.allocate_on(it, "pool", layout))
-        .unwrap()
+    gpu.map_or_else(
+        || agent.allocate("pool", layout),
+        |it| agent.allocate_on_gpu(it, "pool", layout),
+    )
+    .unwrap()
 }
 
 fn page(layer: usize, place: usize, heads: std::ops::Range<usize>, order: Order) -> Vec<u8> {

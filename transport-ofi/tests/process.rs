@@ -12,7 +12,7 @@ use common::{HEADER, Pair, await_event, eventually, open};
 use weftlink_transport::{ErrorKind, Event, Post, SendOptions, Token, Transport};
 
 const PROVIDERS: [&str; 3] = ["tcp", "shm", "sockets"];
-const WITH_TOKEN: SendOptions = SendOptions { token: Some(Token(0)), more: false, paced: false };
+const WITH_TOKEN: SendOptions = SendOptions::new(Some(Token(0)), false);
 const LAST_MESSAGES: usize = 20;
 
 struct Counting;

@@ -100,7 +100,7 @@ fn key(flips: &[u8]) -> bool {
     thread_local!(static IMPORTER: RefCell<Importer> = RefCell::new(Importer::new()));
     IMPORTER.with_borrow_mut(|Importer { transport, link, key }| {
         let mut flipped = flips.to_vec();
-        flipped.iter_mut().zip(&*key).for_each(|(flip, byte)| *flip ^= byte);
+        flipped.iter_mut().zip(key.iter()).for_each(|(flip, byte)| *flip ^= byte);
         let imported = transport.import(*link, &flipped).map(|it| transport.release(it.id));
         // Where the system lets no process read another, a right key gets as far as that.
         let is_taken = imported.err().is_none_or(|it| it.kind() == ErrorKind::Unsupported);

@@ -87,7 +87,7 @@ impl Regions {
     pub(crate) fn export(&self, region: RegionId, link_serial: u64) -> Result<Key> {
         let slot = self.table.slot(region.0)?;
         let (serial, region) = &self.table.slots[slot];
-        let mut key = Key::new();
+        let mut key = Key::default();
         key.extend([VERSION, region.access.bits()]);
         key.extend((slot as u32).to_le_bytes());
         key.extend(self.hasher.hash_one((*serial, link_serial)).to_le_bytes());

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use weftlink_transport::settings::{SettingError, Settings, parse_duration};
+use weftlink_transport::settings::{SettingError, Settings, parse_duration, parse_switch};
 use weftlink_transport::{Error, ErrorKind, Result};
 
 use crate::ibv::sys;
@@ -37,6 +37,7 @@ impl Config {
             let expected = format!("a number from {} to {}", range.start(), range.end());
             settings.parse(name, &expected, |text| text.parse().ok().filter(|n| range.contains(n)))
         };
+        let switch = |name| settings.parse(name, "on or off", parse_switch);
         let library = settings.text("WEFTLINK_VERBS_LIBRARY")?.unwrap_or("libibverbs.so.1");
         let time = "a time above zero, such as 30s";
         Ok(Self {
@@ -44,8 +45,8 @@ impl Config {
             gid_index: number("WEFTLINK_VERBS_GID_INDEX", 0..=255)?,
             service_level: number("WEFTLINK_VERBS_SERVICE_LEVEL", 0..=15)?.unwrap_or(0),
             traffic_class: number("WEFTLINK_VERBS_TRAFFIC_CLASS", 0..=255)?.unwrap_or(0),
-            relaxed_ordering: number("WEFTLINK_VERBS_RELAXED_ORDERING", 0..=1)? != Some(0),
-            memory_windows: number("WEFTLINK_VERBS_MEMORY_WINDOWS", 0..=1)?.map(|on| on == 1),
+            relaxed_ordering: switch("WEFTLINK_VERBS_RELAXED_ORDERING")?.unwrap_or(true),
+            memory_windows: switch("WEFTLINK_VERBS_MEMORY_WINDOWS")?,
             // Zero would mean never, and a dead peer would go unnoticed.
             ack_timeout: number("WEFTLINK_VERBS_ACK_TIMEOUT", 1..=31)?.unwrap_or(17),
             connect_timeout: settings

@@ -37,7 +37,7 @@ pub trait Backend: Send + Sync {
     /// Opens a transport on the device that a job would prefer. A backend does not override this.
     ///
     /// # Errors
-    /// As for [`choose_devices`](crate::choose_devices) and [`open`](Self::open).
+    /// As for [`open`](Self::open), or if `WEFTLINK_DEVICES` leaves no device that can be used.
     fn open_preferred(&self, options: &Options) -> Result<Box<dyn Transport>> {
         let devices = crate::choose_devices(self.devices(options)?, &options.settings)?;
         self.open(&devices[0], options)

@@ -10,6 +10,7 @@ use crate::{Error, ErrorKind, Result};
 const DEVICES: &str = "WEFTLINK_DEVICES";
 
 /// The most devices of one backend that an endpoint uses.
+#[doc(hidden)]
 pub const MAX_DEVICES: usize = 16;
 
 /// A device, or one port of it. A transport runs on one.
@@ -57,6 +58,7 @@ impl Device {
 /// # Errors
 /// [`Invalid`](ErrorKind::Invalid) if that setting is malformed, and
 /// [`Unavailable`](ErrorKind::Unavailable) if it leaves no device that can be used.
+#[doc(hidden)]
 pub fn choose_devices(devices: Vec<Device>, settings: &Settings) -> Result<Vec<Device>> {
     let list = DeviceList::read(settings)?;
     let nodes = Path::new("/sys/devices/system/node");

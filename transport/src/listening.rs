@@ -37,6 +37,7 @@ impl Ports {
     ///
     /// # Errors
     /// If it is malformed.
+    #[doc(hidden)]
     pub fn read(settings: &Settings) -> Result<Self, SettingError> {
         let port = |text: &str| text.trim().parse().ok().filter(|&port: &u16| port > 0);
         let bounds = settings.parse(PORTS, "a range of ports, such as 20000-20999", |text| {

@@ -70,7 +70,50 @@ pub struct RemoteId(pub u64);
 pub const MAX_KEY_BYTES: usize = 192;
 
 /// Opaque bytes, starting with a format version, that let one peer import a region.
-pub type Key = arrayvec::ArrayVec<u8, MAX_KEY_BYTES>;
+///
+/// Collecting or extending one beyond [`MAX_KEY_BYTES`] panics.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Key(arrayvec::ArrayVec<u8, MAX_KEY_BYTES>);
+
+impl std::ops::Deref for Key {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl std::ops::DerefMut for Key {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+impl FromIterator<u8> for Key {
+    fn from_iter<I: IntoIterator<Item = u8>>(bytes: I) -> Self {
+        Self(bytes.into_iter().collect())
+    }
+}
+
+impl Extend<u8> for Key {
+    fn extend<I: IntoIterator<Item = u8>>(&mut self, bytes: I) {
+        self.0.extend(bytes);
+    }
+}
+
+impl TryFrom<&[u8]> for Key {
+    type Error = crate::Error;
+
+    #[inline]
+    fn try_from(bytes: &[u8]) -> crate::Result<Self> {
+        bytes.try_into().map(Self).map_err(|_| {
+            let cause = format_args!("a key has {} bytes, of at most {MAX_KEY_BYTES}", bytes.len());
+            crate::Error::new(crate::ErrorKind::Invalid, cause)
+        })
+    }
+}
 
 /// A peer's region, ready for one-sided operations.
 #[derive(Clone, Copy, Debug)]

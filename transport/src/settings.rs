@@ -43,6 +43,7 @@ impl Settings {
     }
 
     /// The names of those that have been given.
+    #[doc(hidden)]
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }

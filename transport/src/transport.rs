@@ -40,6 +40,7 @@ pub enum Post {
 
 /// How to [`send`](Transport::send).
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct SendOptions {
     /// Asks to be told when the message is on its way. Without a token a send is never
     /// [`Pending`](Post::Pending), and a message that was held back leaves in a later poll.
@@ -50,6 +51,21 @@ pub struct SendOptions {
     /// It is part of a stream that the peer is taking now, on a core of its own. So the transport
     /// may be [`Busy`](Post::Busy) early, if a stream is faster with little under way.
     pub paced: bool,
+}
+
+impl SendOptions {
+    /// These options, and the default of any other.
+    #[inline(always)]
+    pub const fn new(token: Option<Token>, more: bool) -> Self {
+        Self { token, more, paced: false }
+    }
+
+    /// The same, with this for the field `paced`.
+    #[inline(always)]
+    #[must_use]
+    pub const fn paced(self, paced: bool) -> Self {
+        Self { paced, ..self }
+    }
 }
 
 /// Something that a [`poll`](Transport::poll) found.

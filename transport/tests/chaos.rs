@@ -96,7 +96,7 @@ fn it_reorders_and_is_busy_and_pending() {
     let (mut answers, mut arrived, mut sent) = (Vec::new(), Vec::new(), 0);
     while arrived.len() < 200 {
         if sent < 200 {
-            let options = SendOptions { token: Some(Token(7)), ..SendOptions::default() };
+            let options = SendOptions::new(Some(Token(7)), false);
             answers.push(transport.send(link, &[sent; 28], &[], options).unwrap());
             sent += u8::from(answers.last() != Some(&Post::Busy));
         }

@@ -79,7 +79,7 @@ impl Pump<'_> {
         more: bool,
     ) -> Result<(), Busy> {
         let paced = message.0.kind == kind::DATA && !self.config.crowded;
-        let options = SendOptions { token: op.map(OpId::token), more: more || self.more, paced };
+        let options = SendOptions::new(op.map(OpId::token), more || self.more).paced(paced);
         let post = match trace::is_on() {
             true => self.post_traced(message, options, route),
             false => self.peer.post(self.lanes, message, options, route),

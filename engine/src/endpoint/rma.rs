@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use weftlink_memory::Allocation;
-use weftlink_transport::{Access, Atomic, Capabilities, Key, Memory, RegionId, RemoteId};
+use weftlink_transport::{Access, Atomic, Capabilities, MAX_KEY_BYTES, Memory, RegionId, RemoteId};
 
 use super::bulk::Lending;
 use super::op::{Op, OpId, Role, Stage};
@@ -73,7 +73,7 @@ pub(crate) enum WindowQuery {
     Get,
     Atomic(Atomic),
     Flush,
-    /// Its answer is a [`Key`], which goes to the op's buffer.
+    /// Its answer is a [`Key`](weftlink_transport::Key), which goes to the op's buffer.
     Attach,
 }
 
@@ -342,7 +342,7 @@ impl Core {
             self.ops.fail(id, Error::WindowClosed { peer: self.peers[from].name });
             return Ok(());
         }
-        if query == WindowQuery::Get || payload.len() > op.len.min(Key::new().capacity()) {
+        if query == WindowQuery::Get || payload.len() > op.len.min(MAX_KEY_BYTES) {
             return Err(MALFORMED);
         }
         // SAFETY: the op has not ended, and its buffer is at least this long.

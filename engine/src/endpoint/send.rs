@@ -77,7 +77,7 @@ impl Endpoint {
             && !trace::is_on()
             && let Some(next) = self.core.ops.table.next_id()
         {
-            let options = SendOptions { token: Some(next.token()), more, paced: false };
+            let options = SendOptions::new(Some(next.token()), more);
             // SAFETY: the caller's promise.
             let message = (envelope.header(kind::EAGER), unsafe { &*data });
             let post = peer.post(&mut self.lanes, message, options, Route::Main);

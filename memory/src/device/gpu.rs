@@ -70,6 +70,7 @@ impl Gpu {
     ///
     /// # Errors
     /// If no runtime is loaded, or the bytes are not all memory of one GPU.
+    #[doc(hidden)]
     pub fn holding_all(bytes: *const [u8]) -> Result<Self> {
         let address = bytes.cast::<u8>();
         let gpu = Self::holding(address)?.ok_or_else(|| {
@@ -98,6 +99,7 @@ impl Gpu {
     ///
     /// # Safety
     /// As for [`std::ptr::copy_nonoverlapping`].
+    #[doc(hidden)]
     pub unsafe fn copy(self, source: *const u8, target: *mut u8, len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         if len == 0 { Ok(()) } else { unsafe { self.driver().copy(source, target, len) } }

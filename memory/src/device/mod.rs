@@ -31,9 +31,11 @@ pub enum Vendor {
 
 impl Vendor {
     /// Every one.
+    #[doc(hidden)]
     pub const ALL: [Self; 2] = [Self::Cuda, Self::Rocm];
 
     /// The one whose runtime this process has loaded, if any.
+    #[doc(hidden)]
     pub fn loaded() -> Option<Self> {
         loading::runtimes().next().map(|(vendor, _)| vendor)
     }

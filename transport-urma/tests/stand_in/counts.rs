@@ -30,7 +30,7 @@ unsafe impl GlobalAlloc for Counted {
 static HEAP: Counted = Counted;
 
 fn deliver((from, link): (&mut Node, LinkId), to: &mut Node, len: usize) {
-    let options = SendOptions { token: Some(Token(1)), ..SendOptions::default() };
+    let options = SendOptions::new(Some(Token(1)), false);
     let post = from.transport.send(link, &[1; HEADER_BYTES], &[2; 1024][..len], options);
     assert_eq!(post, Ok(Post::Done));
     let mut has_arrived = false;

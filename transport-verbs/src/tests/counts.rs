@@ -15,7 +15,7 @@ fn cost(payload_len: usize, burst: usize) -> Counts {
     COUNTS.set(Counts::ZERO);
     for _ in 0..MESSAGES / burst {
         for left in (0..burst).rev() {
-            let options = SendOptions { more: left > 0, ..SendOptions::default() };
+            let options = SendOptions::new(None, left > 0);
             eventually(|| match sender.transport.send(sender.link, &HEADER, &payload, options) {
                 Ok(Post::Done) => Some(()),
                 _ => sender.transport.poll().map(|event| panic!("{event:?}")),
