@@ -30,13 +30,14 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use weftlink_engine::Endpoint;
+use weftlink_services::resolve;
 #[doc(hidden)]
 pub use weftlink_services::rpc::Foreign;
+use weftlink_services::rpc::Site;
 pub use weftlink_services::rpc::{
     Call, Client, Config, Error, ErrorKind, HandlerError, LendingCall, Method, Readable, Request,
     Responder, Result, RunOn, Server, Service, Transfer, Writable,
 };
-use weftlink_services::rpc::{Site, resolve};
 
 use crate::Builder;
 

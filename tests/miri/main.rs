@@ -177,7 +177,7 @@ fn collectives_keep_to_their_buffers() {
 
         let mut scan = world.persistent(&Collective::scan(Op::Sum), vec![0u64]).unwrap();
         for term in 1..3 {
-            scan.input().unwrap()[0] = term;
+            scan.input_mut().unwrap()[0] = term;
             scan.start().and_then(|()| scan.wait()).unwrap();
             assert_eq!(scan.output().unwrap(), [term * (rank as u64 + 1)]);
         }

@@ -1,7 +1,6 @@
 //! A transport's address, and which addresses reach each other.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
 
 use weftlink_transport::{Error, ErrorKind, Result};
 
@@ -27,13 +26,10 @@ pub(crate) struct Address {
 impl Address {
     /// The address of a new transport in this process.
     pub(crate) fn new(lifeline: SocketAddr, dialect: &str, name: &[u8]) -> Result<Self> {
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        let boot = boot.and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
-        let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
         Ok(Self {
             instance: crate::random()?,
             process: std::process::id(),
-            stack: (boot.unwrap_or(0), namespace),
+            stack: weftlink_transport::host::network_stack(),
             lifeline,
             dialect: dialect.bytes().take(MAX_DIALECT_BYTES).collect(),
             name: name.to_vec(),

@@ -1,17 +1,19 @@
 //! The TCP connections that begin and end links. They carry a few records, and never data.
 
-use std::io::{self, ErrorKind as IoKind, Read};
-use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::io::{self, ErrorKind as IoKind};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::event::{Timespec, epoll};
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use socket2::Socket;
 use weftlink_transport::fork::Private;
 use weftlink_transport::interfaces::TCP_TIMEOUT;
 use weftlink_transport::{Error, ErrorKind, Ports, Result};
 
 use crate::wire::{RECORD_BYTES, Record, VERSION};
+
+type Line = weftlink_transport::lifeline::Lifeline<RECORD_BYTES>;
 
 const LISTENER: u64 = u64::MAX;
 const EVENTS_AT_ONCE: usize = 64;
@@ -29,10 +31,6 @@ pub(crate) struct Switchboard {
     /// How long a peer's kernel may be silent. It answers for a process that is busy.
     patience: Duration,
     pub(crate) address: SocketAddr,
-}
-
-fn new_socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }
 
 impl Switchboard {
@@ -53,30 +51,23 @@ impl Switchboard {
     }
 
     pub(crate) fn dial(&self, peer: SocketAddr, link: usize) -> Result<Lifeline> {
-        let socket = new_socket(peer).map_err(|cause| Error::system("open a socket", cause))?;
-        match socket.connect(&peer.into()) {
-            Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
-                Err(unreachable(peer, cause))
-            }
-            _ => self.watch(socket, link).map_err(|cause| Error::system("watch a socket", cause)),
-        }
+        let line = Line::towards(peer, self.patience);
+        let line = line.map_err(|cause| Error::system("open a socket", cause))?;
+        line.dial(peer).map_err(|cause| unreachable(peer, cause))?;
+        self.watch(line, link).map_err(|cause| Error::system("watch a socket", cause))
     }
 
     /// Short of descriptors, the caller stays in the backlog until a later try.
     pub(crate) fn accept(&self, link: usize) -> Option<Lifeline> {
         let (socket, _) = self.listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC).ok()?;
-        self.watch(socket, link).ok()
+        self.watch(Line::new(socket, self.patience).ok()?, link).ok()
     }
 
-    fn watch(&self, socket: Socket, link: usize) -> io::Result<Lifeline> {
-        socket.set_tcp_nodelay(true)?;
-        let pause = (self.patience / 4).max(Duration::from_secs(1));
-        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
-        socket.set_tcp_user_timeout(Some(self.patience))?;
+    fn watch(&self, line: Line, link: usize) -> io::Result<Lifeline> {
         // Edge-triggered, so that it says only once that a dial has got through.
         let interest = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
-        epoll::add(&self.epoll, &socket, epoll::EventData::new_u64(link as u64), interest)?;
-        Ok(Lifeline { socket: Private::new(socket), partial: Vec::new() })
+        epoll::add(&self.epoll, &line, epoll::EventData::new_u64(link as u64), interest)?;
+        Ok(Lifeline(line))
     }
 
     /// What may have changed. A lifeline must then be read until it has no more.
@@ -99,54 +90,28 @@ pub(crate) fn unreachable(peer: SocketAddr, cause: impl std::fmt::Display) -> Er
     Error::new(ErrorKind::Unreachable, cause)
 }
 
-pub(crate) struct Lifeline {
-    socket: Private<Socket>,
-    partial: Vec<u8>,
-}
+pub(crate) struct Lifeline(Line);
 
 impl Lifeline {
-    /// Whether the dial has got through.
     pub(crate) fn is_connected(&self) -> bool {
-        self.socket.peer_addr().is_ok()
+        self.0.is_connected()
     }
 
-    /// Each end says two records in all, for which a socket always has room. If this fails, the
-    /// next `hear` does too.
+    /// Each end says two records in all. If this fails, the next `hear` does too.
     pub(crate) fn say(&self, record: &Record) {
-        let sent = self.socket.send_with_flags(&record.encode(), libc::MSG_NOSIGNAL);
-        if sent.ok() != Some(RECORD_BYTES) {
+        if self.0.send(&record.encode()).is_err() {
             self.hang_up();
         }
     }
 
-    /// Unlike closing, this also works while a forked child has the socket.
     pub(crate) fn hang_up(&self) {
-        // It fails only if the connection is gone already.
-        let _ = self.socket.shutdown(Shutdown::Both);
+        self.0.hang_up();
     }
 
     /// The next whole record. The end of the connection is an error.
     pub(crate) fn hear(&mut self) -> Result<Option<Record>> {
-        while self.partial.len() < RECORD_BYTES {
-            let mut bytes = [0; RECORD_BYTES];
-            match (&*self.socket).read(&mut bytes[self.partial.len()..]) {
-                Ok(0) => return Err(Error::new(ErrorKind::Closed, "the peer's process has ended")),
-                Ok(len) => self.partial.extend(&bytes[..len]),
-                Err(cause) if cause.kind() == IoKind::WouldBlock => return Ok(None),
-                Err(cause) if cause.kind() == IoKind::TimedOut => {
-                    let cause = format_args!(
-                        "the peer's host does not answer: it or the network has failed; \
-                         if that is only congested, raise {TCP_TIMEOUT}"
-                    );
-                    return Err(Error::new(ErrorKind::Closed, cause));
-                }
-                Err(cause) => {
-                    let cause = format_args!("the peer's process or host is gone: {cause}");
-                    return Err(Error::new(ErrorKind::Closed, cause));
-                }
-            }
-        }
-        Record::decode(&std::mem::take(&mut self.partial)).map(Some).ok_or_else(|| {
+        let Some(bytes) = self.0.receive(|_| true).map_err(closed)? else { return Ok(None) };
+        Record::decode(&bytes).map(Some).ok_or_else(|| {
             let cause = format_args!(
                 "the peer does not speak version {VERSION} of the ofi backend; \
                  run the same release of Weftlink at both ends"
@@ -154,4 +119,16 @@ impl Lifeline {
             Error::new(ErrorKind::Protocol, cause)
         })
     }
+}
+
+fn closed(cause: io::Error) -> Error {
+    let cause = match cause.kind() {
+        IoKind::UnexpectedEof => "the peer's process has ended".to_owned(),
+        IoKind::TimedOut => format!(
+            "the peer's host does not answer: it or the network has failed; \
+             if that is only congested, raise {TCP_TIMEOUT}"
+        ),
+        _ => format!("the peer's process or host is gone: {cause}"),
+    };
+    Error::new(ErrorKind::Closed, cause)
 }

@@ -1,7 +1,6 @@
 //! A transport's address, and which addresses reach each other.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
 
 use weftlink_transport::{Error, ErrorKind, Result};
 
@@ -24,12 +23,9 @@ struct NetworkStack {
 }
 
 impl NetworkStack {
-    /// Without `/proc` all stacks look alike, and an unreachable one shows only on connecting.
     fn current() -> Self {
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        let boot = boot.and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
-        let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-        Self { boot: boot.unwrap_or(0), namespace }
+        let (boot, namespace) = weftlink_transport::host::network_stack();
+        Self { boot, namespace }
     }
 }
 

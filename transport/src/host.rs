@@ -17,6 +17,14 @@ pub fn identity(label: Option<&str>) -> io::Result<Vec<u8>> {
     Ok(identity)
 }
 
+/// The kernel's boot id and this thread's network namespace. Without `/proc` both are 0, so all
+/// stacks look alike, and an unreachable one shows only on connecting.
+pub fn network_stack() -> (u128, u64) {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+    let boot = boot.and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
+    (boot.unwrap_or(0), fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino()))
+}
+
 /// A user's id outside the user namespace that has this map, as user_namespaces(7) lays it out.
 fn outside(user: u64, map: &str) -> Option<u64> {
     map.lines().find_map(|line| {

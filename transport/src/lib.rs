@@ -25,6 +25,8 @@ pub mod fuzz;
 pub mod host;
 #[doc(hidden)]
 pub mod interfaces;
+#[doc(hidden)]
+pub mod lifeline;
 mod listening;
 mod memory;
 pub mod settings;

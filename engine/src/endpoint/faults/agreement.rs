@@ -10,8 +10,6 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
-
 use crate::PeerName;
 use crate::endpoint::{Core, Endpoint, Fault, Members, PeerId};
 use crate::wire::{self, Header, Motion, Vote, kind, step};

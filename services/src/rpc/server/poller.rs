@@ -12,7 +12,6 @@ use super::sessions::Sessions;
 use super::{CallKey, Request};
 use crate::rpc::clock::{self, NEVER, Time};
 use crate::rpc::hub::{Entry, Hub};
-use crate::rpc::{Error, ErrorKind};
 
 /// How often the listener is served while it has callers.
 const ACCEPT_EVERY: Time = 200_000;
