@@ -6,7 +6,8 @@
 //! Payloads never overwrite a slot's word, so nothing has to be cleared for the next lap.
 //!
 //! All of the ring of bytes is needed only while the consumer is away. Copies are faster within a
-//! *window* at its start that stays in the cache, so the producer starts again there when it can.
+//! *window* at its start that stays in the cache, so the producer starts again there when it can. Short
+//! payloads keep to a part of it, or the rings of many peers would not fit in the cache together.
 //!
 //! Neither end uses a locked instruction, and the producer reads the consumer's position only
 //! when the ring looks full, or it is beyond the window.
@@ -22,6 +23,9 @@ const SLOTS: u32 = if cfg!(loom) { 2 } else { 256 };
 pub(crate) const DATA_BYTES: u32 = if cfg!(loom) { 512 } else { 512 << 10 };
 /// Large enough for a copy to reach full speed, and small enough that both cores copy at once.
 pub(crate) const MAX_PAYLOAD: usize = if cfg!(loom) { 256 } else { 32 << 10 };
+
+/// A payload's part of the window is this many times its length.
+const PAYLOADS_PER_LAP: u32 = 16;
 
 /// How many slots ahead each end prefetches. The producer does so again close by, since the
 /// consumer's prefetches take lines back.
@@ -173,10 +177,12 @@ impl Producer {
     /// As for [`push`](Self::push).
     #[inline(never)]
     unsafe fn place(&mut self, ring: &Ring, payload: &[u8], is_paced: bool) -> Option<u32> {
-        const LOOK_EVERY: u32 = MAX_PAYLOAD as u32;
         let (offset, len) = (self.produced.offset(), payload.len() as u32);
         let (mut start, mut flag) = (self.produced, 0);
-        if offset + len > self.window && (is_paced || offset % LOOK_EVERY + len >= LOOK_EVERY) {
+        let part = (PAYLOADS_PER_LAP * len).next_power_of_two();
+        let window = if is_paced { self.window } else { part.min(self.window) };
+        let look_every = part.min(MAX_PAYLOAD as u32);
+        if offset + len > window && (is_paced || (offset & (look_every - 1)) + len >= look_every) {
             self.look_at_consumer(ring);
             let is_empty = self.known_consumed.slots == start.slots;
             if is_empty || is_paced {

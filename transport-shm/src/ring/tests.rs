@@ -97,6 +97,17 @@ mod real {
     }
 
     #[test]
+    fn short_payloads_keep_to_a_part_of_the_window() {
+        let (ring, mut producer) = (Ring::boxed(), Producer::default());
+        let mut consumer = Consumer::default();
+        for number in 0..100 {
+            assert!(try_push(&mut producer, &ring, number, 1000));
+            assert!(try_pop(&mut consumer, &ring, number, 1000));
+            assert!(producer.produced.offset() <= 32 << 10);
+        }
+    }
+
+    #[test]
     fn a_paced_stream_has_one_window_under_way() {
         let (ring, mut producer) = (Ring::boxed(), Producer::default());
         let (mut consumer, mut pushed) = (Consumer::default(), 0);
