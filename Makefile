@@ -9,10 +9,10 @@ STAGE := $(TARGET_DIR)/stage
 # Tests make jobs fail, and their flight records are not the user's.
 export XDG_STATE_HOME := $(TARGET_DIR)/tmp/state
 
-.PHONY: help demo install uninstall events header test test-long test-programs lint test-rust test-loom test-install test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-docs test-hosts test-rails test-sockets test-ofi test-verbs test-valgrind compare compare-nccl compare-services compare-sockets
+.PHONY: help demo install uninstall events header snapshots advisories test test-long test-programs lint test-rust test-loom test-install test-surface test-packages test-fresh-root test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-docs test-hosts test-rails test-sockets test-ofi test-verbs test-valgrind compare compare-nccl compare-services compare-sockets
 
 help:
-	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 15
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
 
 demo: ## run an allreduce on four processes
 	$(CARGO) build --locked -p weftlink-cli -p weftlink --bin weftlink --example allreduce
@@ -30,9 +30,16 @@ events: ## generate docs/events.md again
 header: ## generate ffi/c/include/weftlink.h again
 	UPDATE_HEADER=1 $(CARGO) test --locked -p weftlink-c --test header
 
+snapshots: export UPDATE_SNAPSHOTS = 1
+snapshots: test-surface ## write the snapshots of the public surface again, and keep samples of new formats
+	$(CARGO) test --locked --workspace --all-features --lib formats:: -- --test-threads=1
+
+advisories: ## look the dependencies up in RustSec's database, which it fetches
+	scripts/deny advisories
+
 # Downloads, links and waits leave a core idle, so stages overlap. The emulated guest has to be alone.
 test: ## the lints, and a sample of every kind of test
-	scripts/side-by-side 'test-programs lint test-example' 'test-install test-loom test-aarch64'
+	scripts/side-by-side 'test-programs lint test-surface test-example test-packages' 'test-install test-loom test-aarch64'
 	scripts/side-by-side 'test-rust test-valgrind test-hosts test-sockets' \
 		'test-launchers test-python test-tracing test-docs test-mpi test-rails test-ofi'
 	scripts/side-by-side 'test-verbs'
@@ -41,7 +48,7 @@ test-long: export WEFTLINK_TEST_LONG = 1
 test-long: export LOOM_MAX_PREEMPTIONS = 4
 test-long: test ## the same, with the full counts
 
-lint: ## rustfmt, clippy, rustdoc, ruff, mypy and shellcheck
+lint: ## rustfmt, clippy, rustdoc, ruff, mypy, shellcheck and cargo-deny
 	CARGO="$(CARGO)" scripts/lint
 
 test-programs:
@@ -56,6 +63,15 @@ test-loom: ## check the rings, the wake-ups and the lock under every interleavin
 
 test-install: ## install, and run C and C++ programs that were built with pkg-config or CMake
 	scripts/test-install
+
+test-surface: test-programs ## the Rust, Python and C APIs and the command's help, beside their snapshots
+	scripts/test-surface "$(TARGET_DIR)/debug"
+
+test-packages: ## the crates' archives; in the long run, every way to install, and each feature on the oldest Rust
+	scripts/test-packages
+
+test-fresh-root: ## `make demo` and `make test`, each in a new Debian with only Rust and a C compiler
+	scripts/test-fresh-root
 
 test-tracing: ## record real jobs with LTTng and NVTX, and report on them
 	scripts/test-tracing
