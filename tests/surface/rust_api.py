@@ -16,6 +16,8 @@ PARTS = {
     "foreign-impls": r"impl",
     "implementors": r"impl",
 }
+# Where a field, a variant or a method begins in a declaration.
+MEMBER = r"\n(?=(?:<[^>]*>)*    [^ )}])"
 
 
 def text(markup: str) -> str:
@@ -42,7 +44,7 @@ def main(folder: Path) -> None:
         if name not in FOREIGN:
             page = (folder / file).read_text()
             declaration = re.findall(r'<pre class="rust item-decl">(.*?)</pre>', page, re.DOTALL)[0]
-            lines = filter(None, map(text, re.split(r"\n(?=    [^ )}])", declaration)))
+            lines = filter(None, map(text, re.split(MEMBER, declaration)))
             for line in [*lines, *sorted(set(members(page)))]:
                 print("   ", line)
 
