@@ -23,6 +23,8 @@ MEMBER = r"\n(?=(?:<[^>]*>)*    [^ )}])"
 def text(markup: str) -> str:
     markup = re.sub(r"<summary.*?</summary>|// \w+ (method|associated \w+)s?|ⓘ", "", markup).replace("<div", " <div")
     words = " ".join(html.unescape(re.sub(r"<.*?>", "", markup)).split())
+    # Their order differs between compilers.
+    words = words.replace("Sync + Send", "Send + Sync")
     return re.sub(r",? (?=[);])", "", words.replace("( ", "(")).rstrip(",")
 
 
