@@ -68,7 +68,7 @@ fn flight_records_still_name_the_culprit() {
 fn a_tuning_file_still_chooses() {
     let plan = || weftlink("plan allreduce --ranks 4 --bytes 8");
     assert_ne!(document(&mut plan())["choice"], "ring");
-    assert_eq!(document(plan().env("WEFTLINK_TUNING", kept("tuning.json")))["choice"], "ring");
+    assert_eq!(document(plan().env("WEFTLINK_TUNING_FILE", kept("tuning.json")))["choice"], "ring");
     assert_is_written_as_read::<TuningFile>("tuning.json");
 }
 
