@@ -1,6 +1,9 @@
 //! What the ranks of a job tell each other at start-up: their addresses, and what they must agree
 //! on so that all choose the same algorithms.
 
+#[cfg(test)]
+mod formats;
+
 use bytemuck::{Pod, Zeroable};
 use weftlink_bootstrap::Rendezvous;
 use weftlink_collectives::{Chooser, Cluster, Hosts, Link, Tuning};

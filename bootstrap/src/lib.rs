@@ -11,6 +11,8 @@ mod connection;
 mod contact;
 mod deadline;
 mod error;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

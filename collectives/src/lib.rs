@@ -9,6 +9,8 @@ mod choice;
 mod collective;
 mod communicator;
 mod executor;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

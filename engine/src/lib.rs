@@ -12,6 +12,8 @@ mod endpoint;
 mod environment;
 mod error;
 pub mod flight;
+#[cfg(all(test, not(loom)))]
+mod formats;
 #[cfg(all(any(test, fuzzing), not(loom)))]
 #[doc(hidden)]
 pub mod fuzz;

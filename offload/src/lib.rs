@@ -7,6 +7,8 @@
 
 mod attach;
 mod errand;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

@@ -7,6 +7,8 @@
 
 mod address;
 mod fabric;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

@@ -5,6 +5,8 @@
 //! has a name in any file system, so nothing is left behind however a process ends.
 
 mod address;
+#[cfg(all(test, not(loom)))]
+mod formats;
 #[cfg(all(any(test, fuzzing), not(loom)))]
 #[doc(hidden)]
 pub mod fuzz;

@@ -5,6 +5,8 @@
 //! goes from the caller's buffer to the socket, and from the socket to one of the `regions`.
 
 mod address;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

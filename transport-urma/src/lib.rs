@@ -6,6 +6,8 @@
 
 mod config;
 mod flow;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

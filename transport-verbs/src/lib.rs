@@ -6,6 +6,8 @@
 
 mod batch;
 mod config;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

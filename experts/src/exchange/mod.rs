@@ -8,6 +8,8 @@
 //! A *notice* follows each block, even an empty one, and the engine keeps it behind a put. So
 //! whoever has finished a call knows that every rank has finished the one before.
 
+#[cfg(test)]
+mod formats;
 mod receive;
 mod send;
 mod slots;

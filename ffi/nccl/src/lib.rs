@@ -11,6 +11,8 @@ mod calls;
 mod context;
 mod devices;
 mod failure;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

@@ -8,6 +8,8 @@ mod agent;
 mod book;
 mod driver;
 mod event;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod layout;

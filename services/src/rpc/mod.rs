@@ -6,6 +6,8 @@
 mod client;
 pub(crate) mod clock;
 mod error;
+#[cfg(test)]
+mod formats;
 mod hub;
 mod line;
 mod memory;

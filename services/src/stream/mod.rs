@@ -5,6 +5,8 @@
 //! library adds its own for programs that were written for TCP.
 
 mod flow;
+#[cfg(test)]
+mod formats;
 pub(crate) mod greeting;
 mod handle;
 mod hub;

@@ -6,6 +6,7 @@
 mod guarded;
 pub mod heap;
 mod input;
+pub mod kept;
 mod sample;
 
 pub use self::guarded::Guarded;

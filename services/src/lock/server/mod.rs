@@ -1,6 +1,8 @@
 //! The handle to a lock server.
 
 mod desk;
+#[cfg(test)]
+mod formats;
 mod ledger;
 mod objects;
 mod table;
