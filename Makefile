@@ -9,7 +9,7 @@ STAGE := $(TARGET_DIR)/stage
 # Tests make jobs fail, and their flight records are not the user's.
 export XDG_STATE_HOME := $(TARGET_DIR)/tmp/state
 
-.PHONY: help demo install uninstall events header snapshots advisories test test-long test-programs lint test-rust test-loom test-install test-surface test-packages test-fresh-root test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-docs test-hosts test-rails test-sockets test-ofi test-verbs test-valgrind compare compare-nccl compare-services compare-sockets
+.PHONY: help demo install uninstall events header snapshots advisories test test-long test-programs lint test-rust test-loom test-miri test-gpu test-install test-surface test-packages test-fresh-root test-tracing test-example test-aarch64 test-mpi test-launchers test-python test-docs test-hosts test-rails test-sockets test-ofi test-verbs test-valgrind compare compare-nccl compare-services compare-sockets
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -46,7 +46,7 @@ test: ## the lints, and a sample of every kind of test
 
 test-long: export WEFTLINK_TEST_LONG = 1
 test-long: export LOOM_MAX_PREEMPTIONS = 4
-test-long: test ## the same, with the full counts
+test-long: test test-miri ## the same, with the full counts, Miri and AddressSanitizer
 
 lint: ## rustfmt, clippy, rustdoc, ruff, mypy, shellcheck and cargo-deny
 	CARGO="$(CARGO)" scripts/lint
@@ -60,6 +60,15 @@ test-rust: test-programs ## `cargo test`, with every feature
 test-loom: ## check the rings, the wake-ups and the lock under every interleaving
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked --lib --target-dir "$(TARGET_DIR)/loom" \
 		-p weftlink-transport-shm -p weftlink-engine loom_
+
+test-miri: ## the safe API under Miri, and the backends under AddressSanitizer
+	scripts/test-miri
+
+test-gpu: ## device memory, PyTorch and real NCCL, on a host with an NVIDIA GPU
+	$(MAKE) install PREFIX="$(STAGE)"
+	rm -f "$(STAGE)/device-tests"
+	scripts/test-programs "$(STAGE)" device-tests:tests/device/main.rs
+	scripts/test-gpu "$(STAGE)" "$(STAGE)/device-tests"
 
 test-install: ## install, and run C and C++ programs that were built with pkg-config or CMake
 	scripts/test-install
@@ -133,6 +142,6 @@ compare-nccl: ## time messages through the NCCL plugin beside the C library's
 	$(MAKE) install PREFIX="$(STAGE)"
 	benches/peers/nccl "$(STAGE)"
 
-compare: ## time Weftlink beside Open MPI, UCX, UCC and MPICH, and rewrite docs/performance.md (25 minutes)
+compare: ## time Weftlink beside Open MPI, UCX, UCC and MPICH, and rewrite docs/performance.md (40 minutes)
 	$(MAKE) install PREFIX="$(STAGE)"
 	benches/peers/report "$(STAGE)"

@@ -7,7 +7,6 @@ import math
 import os
 import select
 import shlex
-import shutil
 import statistics
 import subprocess
 import sys
@@ -48,11 +47,7 @@ def program(prefix: Path, memory: str) -> Path:
 
 def build_peer(name: str, memory: str) -> Path:
     prefix = CACHE / name
-    if not (prefix / "bin/mpicc").exists():
-        if not shutil.which("micromamba"):
-            sys.exit("The peers come from conda-forge; install micromamba.")
-        install: list[str | Path] = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *PACKAGES[name]]
-        subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([HERE / "../../scripts/require-conda", prefix, "bin/mpicc", *PACKAGES[name]], check=True)
     mpicc = [f"{prefix}/bin/mpicc", "-O2", "-w", f"-Wl,-rpath,{prefix}/lib", *MEMORY[memory]]
     sources = [f"{HERE}/bench.c", f"{HERE}/adapter_mpi.c"]
     environment = {**os.environ, "OMPI_CC": "cc", "MPICH_CC": "cc"}
