@@ -90,11 +90,11 @@ def peers(link: str, ranks: int, memory: str = "heap") -> dict[str, str]:
 def measure(command: str, cases: list[str], held: Distance | None = None) -> dict[str, float]:
     """Microseconds by case. A case that takes over CASE_SECONDS gets infinity, and the rest run again."""
     results: dict[str, float] = {}
-    lines = tempfile.NamedTemporaryFile()
-    lines.truncate(4096)
-    variables = {"BENCH_CROSSING": f"{held[0]}:{held[1]}", "BENCH_LINES": lines.name} if held else {}
+    shared = tempfile.NamedTemporaryFile()
+    shared.truncate(4096)
+    variables = {"BENCH_CROSSING": f"{held[0]}:{held[1]}", "BENCH_LINES": shared.name} if held else {}
     arguments, environment = shlex.split(command) + cases, os.environ | variables
-    with lines, subprocess.Popen(arguments, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as run:
+    with shared, subprocess.Popen(arguments, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as run:
         assert run.stdout is not None
         unread = b""
         while (ready := select.select([run.stdout], [], [], CASE_SECONDS)[0]) and (
