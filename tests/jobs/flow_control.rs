@@ -27,7 +27,9 @@ fn a_flood_of_unexpected_bytes_waits_at_its_sender() {
                 let before = memory_bytes("VmHWM");
                 world.recv::<u8>(&mut [], 0, LAST).unwrap();
                 let growth = memory_bytes("VmHWM").saturating_sub(before);
-                assert!(growth < flood_bytes / 5, "the receiver grew by {growth} bytes");
+                // A backend's own buffers are first touched now, which is over 4 MiB on libfabric.
+                let most = (flood_bytes / 5).max(12 << 20);
+                assert!(growth < most, "the receiver grew by {growth} bytes");
                 let mut buffer = vec![0u8; len];
                 for index in 0..count {
                     assert_eq!(world.recv(&mut buffer, 0, Any).unwrap().tag, index as u64);

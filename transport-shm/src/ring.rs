@@ -24,7 +24,7 @@ pub(crate) const DATA_BYTES: u32 = if cfg!(loom) { 512 } else { 512 << 10 };
 /// Large enough for a copy to reach full speed, and small enough that both cores copy at once.
 pub(crate) const MAX_PAYLOAD: usize = if cfg!(loom) { 256 } else { 32 << 10 };
 
-/// A payload's part of the window is this many times its length.
+/// A payload's part of the window is at least this many times its length.
 const PAYLOADS_PER_LAP: u32 = 16;
 
 /// How many slots ahead each end prefetches. The producer does so again close by, since the
@@ -66,6 +66,12 @@ struct Position {
     bytes: u32,
 }
 
+/// The room that a payload takes in the ring of bytes.
+#[inline(always)]
+fn padded(len: usize) -> u32 {
+    (len as u32).next_multiple_of(64)
+}
+
 impl Position {
     fn load(shared: &AtomicU64) -> Self {
         let bits = shared.load(Acquire);
@@ -102,7 +108,7 @@ impl Position {
         if len <= INLINE_PAYLOAD {
             return (0, Self { slots, ..self });
         }
-        let padded = (len as u32).next_multiple_of(64);
+        let padded = padded(len);
         let start = if self.offset() + padded > DATA_BYTES { self.restarted() } else { self };
         (start.offset() as usize, Self { slots, bytes: start.bytes.wrapping_add(padded) })
     }
@@ -177,7 +183,7 @@ impl Producer {
     /// As for [`push`](Self::push).
     #[inline(never)]
     unsafe fn place(&mut self, ring: &Ring, payload: &[u8], is_paced: bool) -> Option<u32> {
-        let (offset, len) = (self.produced.offset(), payload.len() as u32);
+        let (offset, len) = (self.produced.offset(), padded(payload.len()));
         let (mut start, mut flag) = (self.produced, 0);
         let part = (PAYLOADS_PER_LAP * len).next_power_of_two();
         let window = if is_paced { self.window } else { part.min(self.window) };

@@ -98,12 +98,14 @@ mod real {
 
     #[test]
     fn short_payloads_keep_to_a_part_of_the_window() {
-        let (ring, mut producer) = (Ring::boxed(), Producer::default());
-        let mut consumer = Consumer::default();
-        for number in 0..100 {
-            assert!(try_push(&mut producer, &ring, number, 1000));
-            assert!(try_pop(&mut consumer, &ring, number, 1000));
-            assert!(producer.produced.offset() <= 32 << 10);
+        for len in [100, 700, 1000, 1024, 2000] {
+            let (ring, mut producer) = (Ring::boxed(), Producer::default());
+            let mut consumer = Consumer::default();
+            for number in 0..100 {
+                assert!(try_push(&mut producer, &ring, number, len));
+                assert!(try_pop(&mut consumer, &ring, number, len));
+                assert!(producer.produced.offset() as usize <= 48 * len, "{len} bytes");
+            }
         }
     }
 
