@@ -1,12 +1,13 @@
-/* How far apart the cores of two ranks on one host are, measured with no library in the way.
+/* How far apart the two cores of a job are, measured with no library in the way.
  *
  * The host of a virtual machine moves its cores between dies, which can change a time threefold. With
  * BENCH_CROSSING=LEAST:MOST, a batch counts only if a cache line crosses in that many microseconds both
- * before and after it. BENCH_LINES names a file of zeros that both ranks can map. */
+ * before and after it. BENCH_LINES names a file of zeros that the ranks can map. */
 #ifndef DISTANCE_H
 #define DISTANCE_H
 
 #include <fcntl.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -17,7 +18,7 @@
 #include "adapter.h"
 
 static struct {
-    _Atomic long *lines; /* one for each rank, 128 bytes apart */
+    _Atomic long *lines; /* for ranks 0 and 1, 128 bytes apart */
     long turn;
     int rank;
     double least, most;
@@ -37,12 +38,11 @@ static void start_measuring_distance(int rank) {
     distance.rank = rank;
 }
 
-/* Microseconds, the same on both ranks. The best of several tries leaves interrupts out. */
-static double crossing(void) {
+/* Seconds. The best of several tries leaves interrupts out. */
+static double pass_lines(void) {
     enum { TRIES = 5, ROUND_TRIPS = 40 };
     _Atomic long *own = distance.lines + 16 * distance.rank, *other = distance.lines + 16 * !distance.rank;
     double best = 1;
-    lib_barrier();
     for (int try = 0; try < TRIES; try++) {
         double start = now();
         for (int trip = 0; trip < ROUND_TRIPS; trip++) {
@@ -54,7 +54,22 @@ static double crossing(void) {
         double each = (now() - start) / ROUND_TRIPS / 2;
         if (each < best) best = each;
     }
-    return lib_max(best * 1e6);
+    return best;
+}
+
+/* Microseconds, the same on every rank. If ranks 0 and 1 are not bound, they take a core each meanwhile. */
+static double crossing(void) {
+    lib_barrier();
+    if (distance.rank > 1) return lib_max(0);
+    cpu_set_t allowed, one;
+    sched_getaffinity(0, sizeof allowed, &allowed);
+    CPU_ZERO(&one);
+    for (int core = 0, seen = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &allowed) && seen++ == distance.rank % CPU_COUNT(&allowed)) CPU_SET(core, &one);
+    sched_setaffinity(0, sizeof one, &one);
+    double seconds = pass_lines();
+    sched_setaffinity(0, sizeof allowed, &allowed);
+    return lib_max(seconds * 1e6);
 }
 
 static bool is_in_range(double micros) { return micros >= distance.least && micros <= distance.most; }
