@@ -142,6 +142,6 @@ compare-nccl: ## time messages through the NCCL plugin beside the C library's
 	$(MAKE) install PREFIX="$(STAGE)"
 	benches/peers/nccl "$(STAGE)"
 
-compare: ## time Weftlink beside Open MPI, UCX, UCC and MPICH, and rewrite docs/performance.md (40 minutes)
+compare: ## time Weftlink beside Open MPI, UCX, UCC and MPICH, and rewrite docs/performance.md (35 minutes)
 	$(MAKE) install PREFIX="$(STAGE)"
 	benches/peers/report "$(STAGE)"
