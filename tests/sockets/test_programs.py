@@ -175,7 +175,8 @@ class OnOneHost(Pair):
             configure("before")
             with self.serving(*server, "nginx", "-e", self.folder / "errors", "-c", settings) as master:
                 self.assertEqual(run([*curl, f"{url}/word?[1-100]"]), b"before" * 100)
-                self.assertTrue(run([*curl, f"{url}/file", f"{url}/proxied", f"{url}/file"]) == content * 3)
+                # On a busy machine, a file or two pass before the connection has moved.
+                self.assertTrue(run([*curl, f"{url}/file", f"{url}/proxied", f"{url}/file?[1-8]"]) == content * 10)
                 with subprocess.Popen([*curl, f"{url}/slow"], stdout=subprocess.PIPE) as download:
                     assert download.stdout
                     first = download.stdout.read(MIB)
