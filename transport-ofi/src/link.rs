@@ -229,7 +229,7 @@ impl Link {
             };
             let frame = Frame { label: peer.tag.nonce, parts: [&prefix.encode(), &[], &[]] };
             let was_taken = if LABEL_BYTES + PREFIX_BYTES <= fabric.profile.max_inject {
-                fabric.inject(peer.destination, frame)?
+                fabric.inject(peer.destination, frame).inspect(|_| fabric.start_queued_post())?
             } else {
                 self.post(fabric, peer, frame, None)?
             };

@@ -4,7 +4,7 @@ mod common;
 
 use std::sync::Mutex;
 
-use common::{HEADER, Pair, eventually, link, open, options};
+use common::{HEADER, Pair, await_event, eventually, link, open, options};
 use weftlink_transport::{
     Access, Backend, Device, ErrorKind, Event, Local, Memory, MemoryKind, Post, SendOptions, Token,
     Usage,
@@ -32,6 +32,25 @@ fn a_late_frame_does_not_reach_the_next_link_with_its_id() {
         assert_eq!(late, Ok(Post::Done));
         // Its first message follows the late one, and fails on any other event.
         pair.link();
+    }
+}
+
+/// A dropped lease or a started call may be the last that its thread does with the transport.
+#[test]
+fn short_messages_leave_although_their_sender_never_polls() {
+    for provider in ["tcp", "shm", "sockets"] {
+        let mut pair = Pair::new(provider);
+        for number in 0..5 {
+            let post = pair.caller.send(pair.out, &HEADER, &[number], SendOptions::default());
+            assert_eq!(post, Ok(Post::Done));
+        }
+        for number in 0..5 {
+            let arrived = await_event(&mut *pair.callee, |event| match event {
+                Event::Message { payload, .. } => Some(payload.to_vec()),
+                _ => None,
+            });
+            assert_eq!(arrived, [number], "on {provider}");
+        }
     }
 }
 

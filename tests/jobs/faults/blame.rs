@@ -6,9 +6,7 @@ use weftlink::{Any, Error};
 
 use super::{assert_lost, kill_at_the_start};
 use crate::common::named_backend;
-use crate::harness::{
-    Fabric, Job, exit_rank, make_progress, make_progress_until, scaled, side_channel,
-};
+use crate::harness::{Fabric, Job, exit_rank, make_progress_until, scaled, side_channel};
 
 #[test]
 fn down_a_chain_of_ranks_that_give_up() {
@@ -18,13 +16,7 @@ fn down_a_chain_of_ranks_that_give_up() {
             assert_lost(world.recv(&mut [0u8], world.rank() - 1, 0), 0);
             if world.rank() == 1 && !is_orderly {
                 // What a fabric has not sent yet is lost with the process.
-                for _ in 0..50 {
-                    std::thread::sleep(Duration::from_millis(1));
-                    // libfabric's `sockets` provider sends only while it is polled.
-                    if named_backend() == Some("ofi") {
-                        make_progress(&world);
-                    }
-                }
+                std::thread::sleep(Duration::from_millis(50));
                 exit_rank();
             }
         });

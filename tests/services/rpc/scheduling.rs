@@ -51,14 +51,14 @@ fn a_client_with_one_call_does_not_wait_for_all_of_anothers() {
                 })
             };
             let many = call(0, 100);
-            assert_eq!(steps.recv().unwrap(), 0);
+            assert_eq!(steps.recv_timeout(PATIENCE).unwrap(), 0);
             std::thread::sleep(milliseconds(30));
             let one = call(1, 1);
             let is_first_clients = |_: &u32| {
                 // The time for the other's call to arrive, on the slowest of backends.
                 std::thread::sleep(milliseconds(10));
                 go.send(()).unwrap();
-                steps.recv().unwrap() == 0
+                steps.recv_timeout(PATIENCE).unwrap() == 0
             };
             let ahead = (0..100).take_while(is_first_clients).count();
             (0..101).for_each(|_| go.send(()).unwrap());
@@ -92,14 +92,14 @@ fn a_full_window_holds_calls_back_and_a_full_server_refuses_them() {
             Config::new().max_calls_per_client(2).max_calls_per_thread(2),
         );
         let calls = [(); 2].map(|()| greedy.start(PARK, &()));
-        let responders = [(); 2].map(|()| parked.recv().unwrap());
+        let responders = [(); 2].map(|()| parked.recv_timeout(PATIENCE).unwrap());
         let held_back = greedy.with_timeout(milliseconds(30)).call(PING, &());
         assert_fails!(held_back, Timeout, false, "to answer earlier calls");
 
         let own = modest.start(PARK, &());
         assert_fails!(modest.call(PING, &()), Busy, false, "the server is full");
         let waiting = greedy.start(PING, &());
-        parked.recv().unwrap().reply(Ok(3));
+        parked.recv_timeout(PATIENCE).unwrap().reply(Ok(3));
         responders.into_iter().for_each(|responder| responder.reply(Ok(4)));
         assert_eq!((own.wait().unwrap(), calls.map(|call| call.wait().unwrap())), (3, [4, 4]));
         waiting.wait().unwrap();
@@ -111,7 +111,7 @@ fn a_server_that_shuts_down_answers_its_open_calls_and_takes_no_more() {
     Fabric::for_each(|fabric| {
         let Rig { server, clients: [client, idle], parked, .. } =
             rig(fabric, RunOn::Poller, Config::new());
-        let (call, responder) = (client.start(PARK, &()), parked.recv().unwrap());
+        let (call, responder) = (client.start(PARK, &()), parked.recv_timeout(PATIENCE).unwrap());
         let shutdown = std::thread::spawn(|| server.shutdown(PATIENCE));
         wait_until(|| client.call(PING, &()).is_err());
         assert_fails!(client.call(PING, &()), ShuttingDown, false);
@@ -128,7 +128,7 @@ fn a_call_that_outlasts_the_grace_is_cancelled_and_may_have_run() {
     Fabric::for_each(|fabric| {
         let Rig { server, clients: [client, _], parked, .. } =
             rig(fabric, RunOn::Poller, Config::new());
-        let (call, responder) = (client.start(PARK, &()), parked.recv().unwrap());
+        let (call, responder) = (client.start(PARK, &()), parked.recv_timeout(PATIENCE).unwrap());
         assert!(!responder.is_cancelled() && !server.shutdown(milliseconds(20)));
         assert!(responder.is_cancelled());
         assert_fails!(call.wait(), ConnectionLost, true);

@@ -113,6 +113,21 @@ impl<Note> Fabric<Note> {
         }
     }
 
+    /// Starts the latest post, for its caller may not poll again for a long time.
+    #[inline]
+    pub(crate) fn start_queued_post(&mut self) {
+        if !self.profile.queues_posts {
+            return;
+        }
+        let (queue, mut unused) = (self.endpoint.queue, sys::fi_cq_data_entry::default());
+        // On a new connection, the provider's own greeting goes first.
+        for _ in 0..2 {
+            // SAFETY: the queue is open. A read of no entries only makes progress, and leaves any
+            // error for the next `look`.
+            unsafe { call!((*queue).ops, read(queue, (&raw mut unused).cast(), 0)) };
+        }
+    }
+
     /// Reads the queue until it stays empty. The provider's own messages do not show in it.
     pub(super) fn discard_completions(&mut self) {
         let mut idle_looks = 0;

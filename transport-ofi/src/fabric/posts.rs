@@ -234,6 +234,7 @@ impl<Note> Fabric<Note> {
         if was_taken {
             self.free.pop();
             self.uses[slot.0] = Use::Post(note);
+            self.start_queued_post();
         }
         Ok(was_taken)
     }

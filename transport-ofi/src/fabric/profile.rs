@@ -56,6 +56,8 @@ pub(crate) struct Profile {
     pub(crate) departure: Departure,
     pub(crate) is_host_only: bool,
     pub(crate) poll_enters_kernel: bool,
+    /// `sockets` only queues a post, and starts one for each read of the completion queue.
+    pub(super) queues_posts: bool,
     pub(crate) cost: CostLine,
     pub(crate) max_frame: usize,
     pub(crate) max_inject: usize,
@@ -134,6 +136,7 @@ impl Profile {
             departure,
             is_host_only,
             poll_enters_kernel: matches!(family, Family::Tcp | Family::Reference),
+            queues_posts: provider == "sockets",
             cost,
             max_frame,
             max_inject,
