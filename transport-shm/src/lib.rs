@@ -18,6 +18,7 @@ mod prefetch;
 mod ring;
 mod roster;
 mod socket;
+mod stores;
 mod sync;
 mod transport;
 mod wake;

@@ -8,6 +8,7 @@
 //! All of the ring of bytes is needed only while the consumer is away. Copies are faster within a
 //! *window* at its start that stays in the cache, so the producer starts again there when it can. Short
 //! payloads keep to a part of it, or the rings of many peers would not fit in the cache together.
+//! Where it is faster, payloads [go past the cache](crate::stores) instead.
 //!
 //! Neither end uses a locked instruction, and the producer reads the consumer's position only
 //! when the ring looks full, or it is beyond the window.
@@ -17,6 +18,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use weftlink_transport::{HEADER_BYTES, Header};
 
 use crate::prefetch;
+use crate::stores::Stores;
 use crate::sync::{AtomicU32, AtomicU64, Bytes, Padded};
 
 const SLOTS: u32 = if cfg!(loom) { 2 } else { 256 };
@@ -131,13 +133,14 @@ pub(crate) struct Producer {
     produced: Position,
     known_consumed: Position,
     window: u32,
+    stores: Stores,
 }
 
 impl Producer {
     /// The window has room for two payloads or more.
     pub(crate) fn new(window: u32) -> Self {
         let start = Position::default();
-        Self { produced: start, known_consumed: start, window }
+        Self { produced: start, known_consumed: start, window, stores: Stores::default() }
     }
 
     /// Returns false if there is no room. For a payload that `is_paced`, that is within the window.
@@ -203,8 +206,8 @@ impl Producer {
         if !self.has_room_until(ring, next) {
             return None;
         }
-        // SAFETY: the consumer has released these bytes, and `after` keeps them within the ring.
-        unsafe { ring.data.write(offset, payload) };
+        // SAFETY: the consumer has released these whole lines, and `after` keeps them within the ring.
+        unsafe { self.stores.write(payload, ring.data.place(offset, len as usize)) };
         self.produced.bytes = next.bytes;
         Some(flag)
     }

@@ -32,14 +32,21 @@ impl<const N: usize> Bytes<N> {
     /// The range lies within `N`, and nobody else is using it.
     #[inline(always)]
     pub(crate) unsafe fn write(&self, offset: usize, source: &[u8]) {
-        debug_assert!(offset + source.len() <= N);
-        #[cfg(loom)]
-        self.witnesses(offset, source.len()).iter().for_each(|cell| cell.with_mut(|_| ()));
         // SAFETY: the caller's promise.
-        unsafe {
-            let target = self.bytes.get().cast::<u8>().add(offset);
-            copy::bytes(source.as_ptr(), target, source.len());
-        }
+        unsafe { copy::bytes(source.as_ptr(), self.place(offset, source.len()), source.len()) };
+    }
+
+    /// The start of a range that the caller is about to write.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write).
+    #[inline(always)]
+    pub(crate) unsafe fn place(&self, offset: usize, len: usize) -> *mut u8 {
+        debug_assert!(offset + len <= N);
+        #[cfg(loom)]
+        self.witnesses(offset, len).iter().for_each(|cell| cell.with_mut(|_| ()));
+        // SAFETY: the caller's promise.
+        unsafe { self.bytes.get().cast::<u8>().add(offset) }
     }
 
     /// # Safety
