@@ -12,8 +12,11 @@ use crate::ring::MAX_PAYLOAD;
 const SHORTEST: usize = 512;
 /// Each power of two has its own choice.
 const SIZES: usize = (MAX_PAYLOAD.ilog2() + 1 - SHORTEST.ilog2()) as usize;
-/// The payloads from one trial to the next.
-const PERIOD: u16 = 1024;
+/// The payloads from one trial to the next. It is prime, or trials could all fall on the same
+/// fragments of a repeated message, and some of those go to lines that the consumer no longer has.
+const PERIOD: u16 = 1009;
+/// Streaming ends after this many lost trials in a row. To end it wrongly costs far more than to go on.
+const LOSSES: u8 = 3;
 /// The payloads before the first trial, whose pages are new.
 const WARM_UP: u16 = 32;
 /// A trial times this many payloads each way. They follow each other, or the CPU's prefetching for
@@ -25,9 +28,8 @@ const MARGIN: f32 = 2.0;
 const SHORT_MARGIN: f32 = 1.3;
 const SHORT: usize = 2 << 10;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
-    #[default]
     Cached,
     Streamed,
 }
@@ -35,7 +37,8 @@ enum Way {
 /// For payloads of about one length.
 #[derive(Default)]
 struct Choice {
-    way: Way,
+    /// Payloads are streamed until this is zero.
+    losses_left: u8,
     /// The payloads so far in this period.
     count: u16,
     /// The ticks for each byte in the latest trial, cached and then streamed.
@@ -43,20 +46,26 @@ struct Choice {
 }
 
 impl Choice {
+    #[inline(always)]
+    fn way(&self) -> Way {
+        if self.losses_left > 0 { Way::Streamed } else { Way::Cached }
+    }
+
     /// Has a payload written, by `timed` if it is part of a trial. That gives the ticks which it took.
     #[inline(always)]
     fn write(&mut self, len: usize, untimed: impl FnOnce(Way), timed: impl FnOnce(Way) -> u64) {
         let step = usize::from(self.count.wrapping_sub(WARM_UP));
         self.count = (self.count + 1) % PERIOD;
         if step >= 2 * SAMPLES {
-            return untimed(self.way);
+            return untimed(self.way());
         }
         let way = if step < SAMPLES { Way::Cached } else { Way::Streamed };
         self.costs[way as usize][step % SAMPLES] = timed(way) as f32 / len as f32;
         if step == 2 * SAMPLES - 1 {
             let [cached, streamed] = self.costs.map(median);
             let margin = if len < SHORT { SHORT_MARGIN } else { MARGIN };
-            self.way = if margin * streamed < cached { Way::Streamed } else { Way::Cached };
+            let has_won = margin * streamed < cached;
+            self.losses_left = if has_won { LOSSES } else { self.losses_left.saturating_sub(1) };
         }
     }
 }
@@ -173,12 +182,12 @@ mod tests {
     }
 
     #[test]
-    fn the_choice_follows_the_cores_as_they_move() {
+    fn streaming_starts_at_its_first_win_and_ends_at_its_third_loss_in_a_row() {
         let (apart, close) = ([[6000; 3], [900; 3]], [[1500; 3], [900; 3]]);
         let mut choice = Choice::default();
-        let streamed = [close, apart, apart, close, close]
+        let streamed = [close, apart, close, close, apart, close, close, close, close]
             .map(|ticks| streamed_in_a_period(&mut choice, PAGE, ticks));
-        assert_eq!(streamed, [3, 1024 - 32 - 3, 1024 - 3, 32 + 3, 3]);
+        assert_eq!(streamed, [3, 974, 1006, 1006, 1006, 1006, 1006, 35, 3]);
     }
 
     #[test]
@@ -186,7 +195,7 @@ mod tests {
         for (len, way) in [(SHORT - 1, Way::Streamed), (SHORT, Way::Cached)] {
             let mut choice = Choice::default();
             streamed_in_a_period(&mut choice, len, [[1200; 3], [800; 3]]);
-            assert_eq!(choice.way, way);
+            assert_eq!(choice.way(), way);
         }
     }
 
@@ -197,7 +206,7 @@ mod tests {
                 let (mut choice, mut ticks) = (Choice::default(), [[cached; 3], [900; 3]]);
                 ticks.as_flattened_mut()[spoilt] = 1 << 20;
                 streamed_in_a_period(&mut choice, PAGE, ticks);
-                assert_eq!(choice.way, way);
+                assert_eq!(choice.way(), way);
             }
         }
     }
@@ -211,7 +220,10 @@ mod tests {
         let lens = (SHORTEST - 1..SHORTEST + 66).chain([PAGE + 1, MAX_PAYLOAD - 1, MAX_PAYLOAD]);
         for (len, way) in lens.flat_map(|len| [(len, Way::Cached), (len, Way::Streamed)]) {
             let (mut stores, mut target) = (Stores::default(), Lines([0xff; _]));
-            stores.0.iter_mut().for_each(|choice| choice.way = way);
+            stores
+                .0
+                .iter_mut()
+                .for_each(|choice| choice.losses_left = (way == Way::Streamed).into());
             // SAFETY: the target is aligned, and longer than any payload.
             unsafe { stores.write(&source[1..=len], target.0.as_mut_ptr()) };
             assert!(target.0[..len] == source[1..=len], "{len} bytes, {way:?}");
