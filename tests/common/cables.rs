@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use weftlink_transport::{
-    Access, Attributes, Backend, Capabilities, Device, Error, ErrorKind, Event, Header, Key,
-    LinkId, Local, Memory, MemoryKind, Options, Post, RegionId, Remote, RemoteId, Result,
-    SendOptions, Token, Transport,
+    Access, Attributes, Backend, Device, Error, ErrorKind, Event, Header, Key, LinkId, Local,
+    Memory, MemoryKind, Options, Post, RegionId, Remote, RemoteId, Result, SendOptions, Token,
+    Transport,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -91,8 +91,8 @@ fn pulled() -> Error {
 }
 
 impl CabledTransport {
-    /// Takes the completions of a link that was disconnected in silence, on a fabric whose sends
-    /// wait for their peer. The other links lose what comes with them, and close after the silence.
+    /// Takes the completions of a link that was disconnected in silence, which it owes even while
+    /// other links are open. Those lose what comes with them, and close after the silence.
     fn collect_completions(&mut self) {
         while let Some(event) = self.inner.poll() {
             let link = match event {
@@ -152,9 +152,7 @@ unsafe impl Transport for CabledTransport {
         self.cut.remove(&link);
         self.unreported.retain(|&other| other != link);
         self.inner.disconnect(link);
-        if self.cable.state().condition == Condition::Silent
-            && !self.attributes.capabilities.contains(Capabilities::ABORT)
-        {
+        if self.cable.state().condition == Condition::Silent {
             self.collect_completions();
         }
     }
