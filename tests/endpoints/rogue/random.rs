@@ -9,6 +9,8 @@ use crate::fabric::{Fabric, how_many};
 use crate::node::finish;
 
 const LENS: [usize; 6] = [0, 1, 100, 1000, 70_000, 800_000];
+/// Messages, by which a rogue has had operations under way.
+const LONG_LIFE: usize = 15;
 
 struct Inventor<'a> {
     random: &'a mut Rng,
@@ -133,14 +135,15 @@ fn suffer(victim: &mut Victim, fabric: Fabric, random: &mut Rng) -> usize {
 #[test]
 fn random_messages_do_no_harm() {
     Fabric::for_each(|fabric, random| {
-        let (mut victim, rogues, mut sent) = (Victim::new(fabric), how_many(15, 150), 0);
+        let (mut victim, rogues, mut lives) = (Victim::new(fabric), how_many(15, 150), Vec::new());
         let growth = heap::peak_growth(|| {
-            for _ in 0..rogues {
-                sent += suffer(&mut victim, fabric, random);
+            // How long a rogue lasts also depends on timing, so more come until one has lasted.
+            while (lives.len() as u64) < rogues || lives.iter().all(|&sent| sent < LONG_LIFE) {
+                assert!(lives.len() < 500, "the rogues were cut off too soon to test much");
+                lives.push(suffer(&mut victim, fabric, random));
                 victim.assert_unharmed();
             }
         });
         assert!(growth < MEMORY_BOUND, "{growth} bytes");
-        assert!(sent as u64 > 5 * rogues, "the rogues were cut off too soon to test much");
     });
 }
