@@ -8,6 +8,7 @@ use crate::address::Address;
 use crate::fuzz::DECODERS;
 use crate::grant::{Grant, Terms};
 use crate::link::Half;
+use crate::ring::SLOT_ORDER;
 
 #[test]
 fn they_are_as_kept() {
@@ -19,6 +20,7 @@ fn they_are_as_kept() {
     kept.bytes("an address's host", address.host);
     kept.bytes("an address's socket", address.socket_address().abstract_name().unwrap());
     kept.value("half of a segment", layout!(Half: wake, grants_address, ring, grants));
+    kept.bytes("the order of a ring's slots", SLOT_ORDER);
     kept.value("a grant", layout!(Grant: serial));
     kept.value(
         "a grant's terms",

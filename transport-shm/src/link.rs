@@ -170,6 +170,7 @@ impl Link {
         if self.blocked {
             return Post::Busy;
         }
+        self.consumer.note_answer();
         self.wake_peer(wake::MESSAGE);
         Post::Done
     }

@@ -10,15 +10,20 @@
 //! payloads keep to a part of it, or the rings of many peers would not fit in the cache together.
 //! Where it is faster, payloads [go past the cache](crate::stores) instead.
 //!
+//! A store to a line that the consumer has read waits until the line has come back, and later stores
+//! wait behind it. On some CPUs a prefetch does not bring it. So once a message is out, the producer
+//! *claims* the lines that it will need, by storing to them, and those waits overlap.
+//!
 //! Neither end uses a locked instruction, and the producer reads the consumer's position only
 //! when the ring looks full, or it is beyond the window.
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use weftlink_transport::{HEADER_BYTES, Header};
 
 use crate::prefetch;
-use crate::stores::Stores;
+use crate::stores::{self, Stores};
 use crate::sync::{AtomicU32, AtomicU64, Bytes, Padded};
 
 const SLOTS: u32 = if cfg!(loom) { 2 } else { 256 };
@@ -36,8 +41,29 @@ const READ_AHEAD: u32 = 8;
 /// This many records in a row, with no wait between them, make a backlog.
 const BACKLOG: u32 = 3;
 
+/// The producer claims this many slots at a time, this far ahead.
+const CLAIMED_SLOTS: u32 = if cfg!(loom) { 1 } else { 8 };
+const CLAIM_AHEAD: u32 = if cfg!(loom) { 0 } else { 16 };
+/// A longer payload gains more from streaming.
+const LONGEST_CLAIMED: usize = stores::SHORTEST - 1;
+
+/// Each page's worth of slots is used in bit-reversed order. In any order with a stride, the
+/// consumer's CPU would fetch ahead by itself, and so take back what has been claimed.
+pub(crate) static SLOT_ORDER: [u8; SLOTS as usize] = {
+    let (mut order, mut number) = ([0; SLOTS as usize], 0);
+    while number < order.len() {
+        let shuffled = number as u8 & !31 | (number as u8).reverse_bits() >> 3;
+        order[number] = if cfg!(loom) { number as u8 } else { shuffled };
+        number += 1;
+    }
+    order
+};
+
+const LINE_BYTES: usize = 64;
 const SLOT_BODY_BYTES: usize = 124;
 const INLINE_PAYLOAD: usize = SLOT_BODY_BYTES - HEADER_BYTES;
+/// The payloads that reach into a slot's second line.
+const WIDE: RangeInclusive<usize> = INLINE_PAYLOAD - LINE_BYTES + 1..=INLINE_PAYLOAD;
 
 // A slot's word: the lap, two flags, and the payload's length.
 const LAP_SHIFT: u32 = 24;
@@ -51,6 +77,13 @@ const LEN_MASK: u32 = RESTART - 1;
 struct Slot {
     word: AtomicU32,
     body: Bytes<SLOT_BODY_BYTES>,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn second_line(&self) -> *const u8 {
+        std::ptr::from_ref(self).cast::<u8>().wrapping_add(LINE_BYTES)
+    }
 }
 
 /// The shared part. All zeros is an empty ring.
@@ -71,7 +104,7 @@ struct Position {
 /// The room that a payload takes in the ring of bytes.
 #[inline(always)]
 fn padded(len: usize) -> u32 {
-    (len as u32).next_multiple_of(64)
+    (len as u32).next_multiple_of(LINE_BYTES as u32)
 }
 
 impl Position {
@@ -84,8 +117,14 @@ impl Position {
         shared.store(u64::from(self.slots) | u64::from(self.bytes) << 32, Release);
     }
 
+    #[inline(always)]
     fn slot(self, ring: &Ring) -> &Slot {
-        &ring.slots[(self.slots % SLOTS) as usize]
+        &ring.slots[usize::from(SLOT_ORDER[(self.slots % SLOTS) as usize])]
+    }
+
+    #[inline(always)]
+    fn ahead(self, slots: u32) -> Self {
+        Self { slots: self.slots.wrapping_add(slots), ..self }
     }
 
     /// The first lap is 1, which tells it from untouched memory.
@@ -172,12 +211,53 @@ impl Producer {
         unsafe { slot.body.write_header(header) };
         slot.word.store(word, Release);
         self.produced.slots = self.produced.slots.wrapping_add(1);
-        // Taking a line from the consumer's core is slow, and stores wait for it in order.
+        if self.produced.slots.is_multiple_of(CLAIMED_SLOTS) {
+            self.claim_slots(ring, WIDE.contains(&payload.len()));
+        }
+        if payload.len() >= *WIDE.start() {
+            self.prepare_for_another(ring, payload.len());
+        }
         for ahead in WRITE_AHEAD {
-            let slot = self.produced.slots.wrapping_add(ahead) % SLOTS;
-            prefetch::to_write(&ring.slots[slot as usize]);
+            prefetch::to_write(self.produced.ahead(ahead).slot(ring));
         }
         true
+    }
+
+    #[inline(never)]
+    fn claim_slots(&mut self, ring: &Ring, are_wide: bool) {
+        let first = self.produced.ahead(CLAIM_AHEAD);
+        let end = first.ahead(CLAIMED_SLOTS);
+        // Another look at the consumer would make loom take ten times as long.
+        if !end.fits_after(self.known_consumed) && (cfg!(loom) || !self.has_room_until(ring, end)) {
+            return;
+        }
+        for slot in (0..CLAIMED_SLOTS).map(|ahead| first.ahead(ahead).slot(ring)) {
+            // SAFETY: the consumer has released the slot, and both bytes lie in its body.
+            unsafe {
+                slot.body.write(0, &[0]);
+                if are_wide {
+                    slot.body.write(SLOT_BODY_BYTES - 1, &[0]);
+                }
+            }
+        }
+    }
+
+    /// Gets the lines that another payload of this length would need, beyond its slot's first.
+    #[inline(never)]
+    fn prepare_for_another(&self, ring: &Ring, len: usize) {
+        if len <= INLINE_PAYLOAD {
+            for ahead in WRITE_AHEAD {
+                prefetch::to_write(self.produced.ahead(ahead).slot(ring).second_line());
+            }
+        } else if len <= LONGEST_CLAIMED
+            && let (offset, next) = self.produced.after(len)
+            && next.fits_after(self.known_consumed)
+        {
+            for line in (offset..offset + len).step_by(LINE_BYTES) {
+                // SAFETY: the consumer has released these lines, and `after` keeps them within the ring.
+                unsafe { ring.data.write(line, &[0]) };
+            }
+        }
     }
 
     /// Puts a payload in the ring of bytes, if it and a slot have room, and gives that slot's flag.
@@ -257,7 +337,7 @@ impl Arrival {
 #[derive(Default)]
 pub(crate) struct Consumer {
     taken: Position,
-    /// The records taken since this end last had to wait. It reads ahead only in a backlog, for
+    /// The records taken since this end last waited or answered. It reads ahead only in a backlog, for
     /// otherwise it would just take lines away from the producer.
     backlog: u32,
 }
@@ -265,7 +345,10 @@ pub(crate) struct Consumer {
 impl Consumer {
     #[inline(always)]
     pub(crate) fn peek(&mut self, ring: &Ring) -> Option<Arrival> {
-        let word = self.taken.slot(ring).word.load(Acquire);
+        let slot = self.taken.slot(ring);
+        // A wide payload then comes with its word, and not one miss after it.
+        prefetch::to_read(slot.second_line());
+        let word = slot.word.load(Acquire);
         if word >> LAP_SHIFT != self.taken.lap() {
             self.backlog = 0;
             return None;
@@ -293,8 +376,7 @@ impl Consumer {
         let offset;
         (offset, self.taken) = self.taken.after(len);
         self.backlog = self.backlog.saturating_add(1);
-        let slot_ahead =
-            |ahead| &ring.slots[(self.taken.slots.wrapping_add(ahead) % SLOTS) as usize];
+        let slot_ahead = |ahead| self.taken.ahead(ahead).slot(ring);
         match self.backlog {
             ..BACKLOG => {}
             BACKLOG => (0..=READ_AHEAD).for_each(|ahead| prefetch::to_read(slot_ahead(ahead))),
@@ -310,6 +392,12 @@ impl Consumer {
                 (header, ring.data.read(offset, len))
             }
         }
+    }
+
+    /// Two ends that exchange messages in step may never wait, and yet have no backlog.
+    #[inline(always)]
+    pub(crate) fn note_answer(&mut self) {
+        self.backlog = 0;
     }
 
     /// It wraps.

@@ -9,7 +9,7 @@ use weftlink_transport::copy;
 use crate::ring::MAX_PAYLOAD;
 
 /// Shorter payloads never make up for the wait until memory has them.
-const SHORTEST: usize = 512;
+pub(crate) const SHORTEST: usize = 512;
 /// Each power of two has its own choice.
 const SIZES: usize = (MAX_PAYLOAD.ilog2() + 1 - SHORTEST.ilog2()) as usize;
 /// The payloads from one trial to the next. It is prime, or trials could all fall on the same

@@ -81,6 +81,23 @@ mod real {
     }
 
     #[test]
+    fn claims_spare_what_a_full_ring_holds() {
+        let (ring, mut producer) = (Ring::boxed(), Producer::default());
+        let (mut consumer, mut pushed) = (Consumer::default(), 0);
+        // The longest fill the ring of bytes, and the others the slots.
+        let len = |number: usize| match (number / 600 % 4, number % 8) {
+            (3, 0) => MAX_PAYLOAD - number % 256,
+            (kind, _) => [8, INLINE_PAYLOAD, LONGEST_CLAIMED, LONGEST_CLAIMED][kind],
+        };
+        for taken in 0..if cfg!(miri) { 10 } else { 4800 } {
+            while try_push(&mut producer, &ring, pushed, len(pushed)) {
+                pushed += 1;
+            }
+            assert!(try_pop(&mut consumer, &ring, taken, len(taken)));
+        }
+    }
+
+    #[test]
     fn a_consumer_that_keeps_up_keeps_payloads_in_the_window_and_the_rest_free() {
         let (ring, mut producer) = (Ring::boxed(), Producer::default());
         let mut consumer = Consumer::default();
