@@ -103,7 +103,7 @@ impl Profile {
             // Larger sends complete in order across all peers, so one dead peer would stop all.
             Family::SharedMemory => (Departure::OnInject, max_inject, line(700.0, 4.0)),
             // Each frame costs system calls, and under `ofi_rxm` a round trip.
-            Family::Tcp => (Departure::ThroughSocket, (256 << 10) + 64, line(7_300.0, 3.0)),
+            Family::Tcp => (Departure::ThroughSocket, (512 << 10) + 64, line(7_300.0, 3.0)),
             Family::Reference => (Departure::OnCompletion, (64 << 10) + 64, line(20_000.0, 1.0)),
             // The latency is nominal: it ranks the fabric behind verbs and ahead of TCP. Frames are
             // small because their buffers count against `ulimit -l`.

@@ -16,7 +16,7 @@ use super::{Fabric, Slot, Use};
 const ADD_EVERY: Duration = Duration::from_millis(2);
 /// Limits on those that are added.
 const MAX_RECEIVES: usize = 256;
-const MAX_RECEIVE_BYTES: usize = 32 << 20;
+const MAX_RECEIVE_BYTES: usize = 64 << 20;
 
 pub(super) struct Receives {
     /// Those that are not known to be held, the oldest first.

@@ -9,7 +9,7 @@ use crate::socket::{self, Span};
 use crate::wire::{FRAME_BYTES, Frame, MAX_FLUSHES, Write};
 
 /// Copying this much behind its frame is no slower than a vectored send.
-const MAX_COPIED: usize = 2 << 10;
+const MAX_COPIED: usize = 8 << 10;
 /// The largest payload that is held back for `more`. Copying it is cheaper than a system call.
 const MAX_HELD_PAYLOAD: usize = 16 << 10;
 /// The most that is held back: just under the kernel's largest segment.
