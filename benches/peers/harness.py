@@ -124,6 +124,7 @@ def distance(command: str, is_close: bool = False) -> Distance:
         if high > GAP * low:
             between = math.sqrt(low * high)
             return (0, between) if is_close else (between, GAP * high)
+    print(f"The cores stayed at one distance, {low:.2f} to {high:.2f} µs, so the times are for that.", file=sys.stderr)
     return low / math.sqrt(GAP), high * math.sqrt(GAP)
 
 
