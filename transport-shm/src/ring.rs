@@ -34,10 +34,11 @@ pub(crate) const MAX_PAYLOAD: usize = if cfg!(loom) { 256 } else { 32 << 10 };
 /// A payload's part of the window is at least this many times its length.
 const PAYLOADS_PER_LAP: u32 = 16;
 
-/// How many slots ahead each end prefetches. The producer does so again close by, since the
-/// consumer's prefetches take lines back.
+/// How many slots ahead the producer prefetches. It does so again close by, since the consumer's
+/// prefetches take lines back.
 const WRITE_AHEAD: [u32; 2] = [32, 4];
-const READ_AHEAD: u32 = 8;
+/// In a burst the consumer is close behind. Further ahead it would take lines that are yet to be written.
+const READ_AHEAD: u32 = 2;
 /// This many records in a row, with no wait between them, make a backlog.
 const BACKLOG: u32 = 3;
 
